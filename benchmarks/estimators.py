@@ -13,10 +13,10 @@ import torch
 
 from open_r1_video.data.synthetic import write_ball_task
 from open_r1_video.demo import MODEL
+from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampling import rollout_draws, scaled_logits
 from open_r1_video.models.examples import Example
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
-from open_r1_video.models.rollout import roll_out
-from open_r1_video.models.sampling import rollout_draws, scaled_logits
 from open_r1_video.trainer import SDPOConfig, SDPOTrainer
 from open_r1_video.trainer.divergences import Objective, estimate, terms
 

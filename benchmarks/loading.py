@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from open_r1_video.data.dataset import load_sources
-from open_r1_video.data.sources import DataConfig
+from open_r1_video.data.sources import open_sources
+from open_r1_video.settings.data import DataConfig
 
 
 def row(number: int) -> dict[str, object]:
@@ -26,7 +27,7 @@ def main() -> None:
         with path.open("w") as file:
             file.writelines(json.dumps(row(number)) + "\n" for number in range(count))
         began = time.perf_counter()
-        loaded = len(load_sources(DataConfig().sources(path), with_media=False))
+        loaded = len(load_sources(open_sources(DataConfig(), path), with_media=False))
         seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         began = time.perf_counter()
         parsed = len([json.loads(line) for line in path.read_text().splitlines()])

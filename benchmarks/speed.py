@@ -17,7 +17,7 @@ import torch
 from race import workload
 from race.running import Contender, run
 
-from open_r1_video.data.files import read_lines, write_lines
+from open_r1_video.data.formats.files import read_lines, write_lines
 from open_r1_video.models.loading import default_device
 
 SWIFT = ("ms-swift==4.6.0", "msgspec", "qwen-vl-utils")

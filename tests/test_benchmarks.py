@@ -12,7 +12,7 @@ from support.bench import Bench
 from support.clips import ROOT, r2_row
 from support.runs import run
 
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 
 
 def test_the_batched_baseline_has_the_oracles_loss(tiny, media, tmp_path):

@@ -6,7 +6,7 @@ from support.clips import ROOT, SHARED, needs_shared, r2_row, unlike_rows, write
 from support.runs import SETTINGS, assert_same_weights, flags, rollouts, run, saved_weights
 
 from open_r1_video import check_data, sdpo
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.errors import UserError
 
 COMMAND = [sys.executable, ROOT / "src/open_r1_video/check_data.py"]

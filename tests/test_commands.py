@@ -12,8 +12,8 @@ from support.clips import ROOT, r2_row, unlike_rows, write_rows
 from support.runs import SDPO, SETTINGS, assert_same_weights, flags, metrics, rollouts, run, saved_weights, skipped
 
 from open_r1_video import cli, evaluate, sdpo
-from open_r1_video.data.files import read_lines
-from open_r1_video.models import answering
+from open_r1_video.data.formats.files import read_lines
+from open_r1_video.generation import answering
 from open_r1_video.trainer import SDPOConfig
 
 

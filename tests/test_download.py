@@ -15,7 +15,7 @@ from support.clips import r2_row
 from support.runs import run
 
 from open_r1_video.data.dataset import load_samples
-from open_r1_video.data.files import read_rows
+from open_r1_video.data.formats.files import read_rows
 from open_r1_video.data.samples import RowReader
 
 VIDEOS = {name: name.encode() * 3000 for name in ("star/1.mp4", "next/1.mp4", "next/a b.mp4")}

@@ -35,7 +35,7 @@ from support.tiny import FAMILIES
 from transformers import AutoModelForImageTextToText
 
 from open_r1_video import drive, report
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.driving import evaluation, tasks
 from open_r1_video.driving.adaptors import QUERIES, AdaptorList
 from open_r1_video.driving.geometry import TIMES, straight_ahead
@@ -142,7 +142,7 @@ def test_the_loss_equals_that_of_the_backbones_own_forward(tiny, media, tmp_path
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_queries_read_from_the_cache_equal_a_whole_pass_over_the_reply(tiny, media, tmp_path, family):
-    from open_r1_video.models.rollout import roll_out
+    from open_r1_video.generation.sampler import roll_out
 
     model, rows = driving_model(tiny(family), media, tmp_path, speed_as_text=False)
     replies = []

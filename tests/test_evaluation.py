@@ -15,10 +15,10 @@ from support.runs import deepspeed_command, flags, free_port, run, started
 from support.slurm import wait_for
 
 from open_r1_video import evaluate
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.errors import UserError
 from open_r1_video.evaluation import statistics
-from open_r1_video.models import answering
+from open_r1_video.generation import answering
 
 VIDEOS = ["short.mp4", "long.mp4", "broken.mp4", "other.mp4", "clock.mp4"]
 

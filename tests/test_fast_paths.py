@@ -30,15 +30,15 @@ from support.shapes import qwen3_vl
 from support.tiny import FAMILIES
 from transformers import AutoModel
 
-from open_r1_video.data import decoder
-from open_r1_video.data.frame_cache import FrameCache
+from open_r1_video.data.media import decoder
+from open_r1_video.data.media.frame_cache import FrameCache
+from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media
-from open_r1_video.data.visuals import MediaReader, Visual
 from open_r1_video.errors import UserError
-from open_r1_video.models.graphs import Pace, Replayer
+from open_r1_video.generation.graphs import Pace, Replayer
+from open_r1_video.generation.prefix import completion_states_after, shared_start
+from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
-from open_r1_video.models.prefix import completion_states_after, shared_start
-from open_r1_video.models.rollout import roll_out
 from open_r1_video.trainer import memory
 from open_r1_video.trainer.loader import RankBatches
 

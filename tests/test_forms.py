@@ -19,12 +19,13 @@ from support.runs import make_trainer
 
 from open_r1_video.data.dataset import Skip, load_samples, load_sources
 from open_r1_video.data.export import plain_row
+from open_r1_video.data.formats.rows import number_rows
+from open_r1_video.data.media.visuals import MediaReader
 from open_r1_video.data.messages import Media
-from open_r1_video.data.rows import number_rows
 from open_r1_video.data.samples import RowReader
-from open_r1_video.data.sources import DataConfig
-from open_r1_video.data.visuals import MediaReader
+from open_r1_video.data.sources import open_sources
 from open_r1_video.errors import RowError, UserError
+from open_r1_video.settings.data import DataConfig
 
 QUESTION, OPTIONS = "Où est le café, déjà?", ["A dog", "B. Obama, né là", 'the "left" one']
 ASKED = f"{QUESTION}\nA. {OPTIONS[0]}\nB. {OPTIONS[1]}\nC. {OPTIONS[2]}"
@@ -36,7 +37,7 @@ def load(rows, **options):
 
 
 def load_file(path, **settings):
-    sources = DataConfig(**settings).sources(path, None, "{question}")
+    sources = open_sources(DataConfig(**settings), path, None, "{question}")
     return load_sources(sources, with_media=False)
 
 

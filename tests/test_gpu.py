@@ -17,7 +17,7 @@ from support.runs import (
 )
 from support.tiny import FAMILIES
 
-from open_r1_video.models.graphs import Pace, Replayer
+from open_r1_video.generation.graphs import Pace, Replayer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 

@@ -11,7 +11,6 @@ from support import three_pass
 from support.clips import clock_frame, noise_clip, r2_row, time_shown, unlike_rows
 from support.tiny import FAMILIES, QWEN_CONTROL, SMOL_CONTROL
 
-from open_r1_video.data.context import TeacherContextConfig
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.messages import Turn
 from open_r1_video.data.samples import Origin, RowReader
@@ -19,7 +18,8 @@ from open_r1_video.data.synthetic import write_video
 from open_r1_video.models.examples import ExampleBuilder
 from open_r1_video.models.loading import load_family
 from open_r1_video.models.prompts import PromptEncoder
-from open_r1_video.models.view import PromptConfig
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.prompts import PromptConfig
 
 WITH_FRAMES = TeacherContextConfig(include_temporal_video=True)
 

@@ -10,7 +10,7 @@ from support.runs import SETTINGS, flags, largest_change, make_trainer, metrics,
 from support.tiny import SMOL
 
 from open_r1_video import sdpo
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.data.synthetic import write_ball_task
 
 

@@ -10,7 +10,7 @@ from support.clips import ROOT, r2_row
 from support.runs import metrics, rollouts, run, scripted_replies, train
 
 from open_r1_video import report
-from open_r1_video.data.files import write_lines
+from open_r1_video.data.formats.files import write_lines
 from open_r1_video.errors import UserError
 
 MARKUP = """</pre></title></script><script>document.title="x"</script><img id=planted src=x>"'&amp;{{ 7*7 }}"""

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support.clips import ROOT, r2_row
 from support.runs import run
 
-from open_r1_video.data.timestamps import cited_times
+from open_r1_video.data.formats.timestamps import cited_times
 from open_r1_video.rewards import REWARDS
 from open_r1_video.rewards.multi_tag_format import (
     InstructionExtractorEnhanced,

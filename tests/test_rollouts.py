@@ -14,10 +14,10 @@ from support.runs import largest_change, make_trainer, metrics, rollouts, train,
 from support.tiny import FAMILIES
 from transformers import AutoModelForImageTextToText
 
-from open_r1_video.data import decoder
-from open_r1_video.models import rollout
-from open_r1_video.models.rollout import roll_out
-from open_r1_video.models.sampling import rollout_draws, sample
+from open_r1_video.data.media import decoder
+from open_r1_video.generation import sampler
+from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampling import rollout_draws, sample
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -108,7 +108,7 @@ def test_checkpointing_leaves_rollouts_their_cache_and_an_exception_leaves_the_m
     assert sum(length == 1 for _, length in calls) > 10  # one token at a time, so from the cache
 
     example = trainer.builder(trainer.train_dataset[0])
-    with mock.patch.object(rollout, "sample", side_effect=RuntimeError("boom")), pytest.raises(RuntimeError):
+    with mock.patch.object(sampler, "sample", side_effect=RuntimeError("boom")), pytest.raises(RuntimeError):
         trainer.prepare_step([[example]])
     assert trainer.model.training
     assert trainer.model.is_activation_checkpointing
@@ -122,7 +122,7 @@ def test_every_row_equals_its_unbatched_result(tiny, media, tmp_path, family, mo
     rows = list(range(6))
     alone = [bench.roll_out([row], 40)[0] for row in rows]
     assert bench.roll_out(rows, 40) == alone
-    monkeypatch.setattr(rollout, "_PREFILL_TOKENS", 150)
+    monkeypatch.setattr(sampler, "_PREFILL_TOKENS", 150)
     assert bench.roll_out(rows[::-1], 40) == alone[::-1]
     unbatched = torch.cat([bench.states([row], [alone[row]]) for row in rows])
     torch.testing.assert_close(bench.states(rows, alone), unbatched, atol=1e-5, rtol=1e-4)

@@ -12,7 +12,7 @@ from support.clips import SHARED, needs_shared, r2_row, time_shown, unlike_rows
 from support.runs import assert_same_weights, rollouts, train, weights
 
 from open_r1_video.data.dataset import load_samples
-from open_r1_video.data.files import number_rows, read_rows
+from open_r1_video.data.formats.files import number_rows, read_rows
 from open_r1_video.data.samples import RowReader
 from open_r1_video.errors import UserError
 from open_r1_video.trainer.teacher_context_builder import (

@@ -20,7 +20,7 @@ from support.tiny import FAMILIES
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from open_r1_video import evaluate, sft
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.data.messages import Turn
 
 TURNS = ["<video>Who?", "A man.", "Where?", "<think]Look.</think\n<answer]Here", "Why?", "No idea <|im_end|>"]

@@ -19,9 +19,9 @@ from trials.methods import METHODS, TRAINERS, settings_for
 from trials.plan import best_rate, next_rates
 from trials.running import Schedule
 
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
+from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media
-from open_r1_video.data.visuals import MediaReader, Visual
 from open_r1_video.errors import UserError
 from open_r1_video.models.loading import load_family, load_model
 from open_r1_video.models.smolvlm import SmolVLM

@@ -13,7 +13,7 @@ import pytest
 from support.clips import SHARED, clock_clip, needs_shared, noise_clip, time_shown
 from torch.utils.data import DataLoader
 
-from open_r1_video.data import decoder, video
+from open_r1_video.data.media import decoder, video
 from open_r1_video.errors import RowError
 from open_r1_video.trainer.teacher_context_builder import sample_frames_from_video
 

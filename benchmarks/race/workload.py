@@ -13,7 +13,7 @@ from support.shapes import qwen3_vl
 from support.tiny import CHATML, QWEN_CONTROL
 from tokenizers import pre_tokenizers
 
-from open_r1_video.data.files import write_lines
+from open_r1_video.data.formats.files import write_lines
 from open_r1_video.data.synthetic import write_video
 from open_r1_video.models.loading import default_device
 

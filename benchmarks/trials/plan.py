@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.runs.files import WARNINGS_FILE
 from trials.curves import Point, curve_of
 from trials.generated import Setup

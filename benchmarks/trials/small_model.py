@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.models.smolvlm import processing_smolvlm
 
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
+from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media
-from open_r1_video.data.visuals import MediaReader, Visual
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_family, load_model
 from open_r1_video.models.smolvlm import SmolVLM

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from open_r1_video.data.files import write_lines
+from open_r1_video.data.formats.files import write_lines
 from open_r1_video.data.synthetic import BALLS, COLOURS, ball_frames, write_video
 
 PREFIX = "The order is"

@@ -1,1 +1,3 @@
-"""Post-training for video-language models: on-policy self-distillation on DeepSpeed."""
+from open_r1_video import old_paths
+
+old_paths.install()

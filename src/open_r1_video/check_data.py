@@ -11,15 +11,16 @@ if not __package__:  # run by path: import the package, and keep its modules fro
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from open_r1_video import cli
-from open_r1_video.data import checking
-from open_r1_video.data.context import setting
 from open_r1_video.data.dataset import SampleSet, Skip, load_sources
-from open_r1_video.data.decoder import DEFAULT_TIMEOUT
 from open_r1_video.data.export import plain_row
-from open_r1_video.data.files import write_lines
+from open_r1_video.data.formats.files import write_lines
+from open_r1_video.data.media import checking
 from open_r1_video.data.samples import Sample
-from open_r1_video.data.sources import DataConfig, listed
+from open_r1_video.data.sources import open_sources
 from open_r1_video.errors import UserError, require_at_least, require_positive
+from open_r1_video.settings.data import DataConfig
+from open_r1_video.settings.fields import listed, setting
+from open_r1_video.settings.prompts import DEFAULT_TIMEOUT
 
 _LOPSIDED = 0.25  # above the share that a letter would have by chance
 
@@ -32,8 +33,7 @@ class CheckConfig(DataConfig):
     num_workers: int = setting(min(os.cpu_count() or 1, 16), "Videos opened at a time.")
     video_timeout: float = setting(DEFAULT_TIMEOUT, "Seconds that the decoder may take on one video.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         require_at_least(self, 1, "num_workers")
         require_at_least(self, 0, "max_listed")
         require_positive(self, "video_timeout")
@@ -45,7 +45,7 @@ class CheckConfig(DataConfig):
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = CheckConfig(**cli.parse_plain_settings(CheckConfig, argv, __doc__))
-    sources = args.sources(args.jsonl_path)
+    sources = open_sources(args, args.jsonl_path)
     folders = {rows[0].file: os.path.abspath(reader.locate.base_dir or "") for rows, reader in sources}
     data = load_sources(sources, with_media=False)
     notes = [f"{s.origin}: {m.label!r} is not a time" for s in data.samples for m in s.moments if m.span is None]

@@ -17,7 +17,7 @@ if not __package__:  # run by path: import the package, and keep its modules fro
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from open_r1_video import cli
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.data.synthetic import BALLS, write_ball_task
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"

@@ -13,8 +13,8 @@ if not __package__:  # run by path: import the package, and keep its modules fro
 
 from open_r1_video import cli
 from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip, load_sources
-from open_r1_video.data.files import write_lines
-from open_r1_video.data.sources import listed
+from open_r1_video.data.formats.files import write_lines
+from open_r1_video.data.sources import open_sources
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation import statistics
 from open_r1_video.evaluation.collecting import Results, collect, rank
@@ -24,6 +24,7 @@ from open_r1_video.evaluation.predictions import PREDICTIONS_FILE, read_predicti
 from open_r1_video.evaluation.served import ServedModel
 from open_r1_video.evaluation.views import EVERYTHING, STUDENT, views
 from open_r1_video.runs.files import CONFIG_FILE
+from open_r1_video.settings.fields import listed
 
 
 def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
@@ -36,8 +37,8 @@ def main(argv: Sequence[str] | None = None) -> dict[str, Any]:
             (make_folder(args) / "comparison.json").write_text(json.dumps(comparison, indent=2), encoding="utf-8")
         return comparison
 
-    sources = args.sources(
-        args.jsonl_path, replace(args, **EVERYTHING), args.prompt_template, args.teacher_context_field
+    sources = open_sources(
+        args, args.jsonl_path, replace(args, **EVERYTHING), args.prompt_template, args.teacher_context_field
     )
     data = load_sources(sources, for_grading=True, with_context=args.teacher_gap, with_media=not args.predictions)
     data.require_usable(args.max_skipped_ratio)

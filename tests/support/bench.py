@@ -2,9 +2,9 @@
 
 import torch
 
+from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
-from open_r1_video.models.rollout import roll_out
-from open_r1_video.models.sampling import rollout_draws
 from support import three_pass
 from support.runs import make_trainer
 

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import TrainerCallback
 
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.driving.config import DrivingConfig
 from open_r1_video.driving.trainer import DrivingTrainer
 from open_r1_video.trainer import GRPOTrainer, SDPOTrainer, SFTTrainer

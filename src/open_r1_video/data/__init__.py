@@ -1,1 +1,1 @@
-"""Files to samples to frames. Nothing here imports torch, so the decoder process starts quickly."""
+"""Files to samples to frames. This file imports nothing, so that the decoder process starts without torch."""

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
+from open_r1_video.data.formats.timestamps import parse_timestamp
+from open_r1_video.data.media.video import VideoIndex
 from open_r1_video.data.messages import M, Media
-from open_r1_video.data.timestamps import parse_timestamp
-from open_r1_video.data.video import VideoIndex
-from open_r1_video.errors import RowError, require_at_least
+from open_r1_video.errors import RowError
+from open_r1_video.old_paths import forward_names
+from open_r1_video.settings.context import TeacherContextConfig
 
 FRAMES = "[Key Temporal Frames]\nThe following frames are sampled from key moments. Use them as reference:\n"
 ANSWER = "[Correct Answer]\nThe correct answer is provided for your reference: "
@@ -23,28 +25,6 @@ REASONING = (
 FEEDBACK = "[Feedback]\nThe following is feedback on an earlier attempt at this question:\n"
 
 Span = tuple[float, float]
-
-
-def setting(default: Any, text: str) -> Any:
-    """A dataclass field that is also a flag, with its help."""
-    return field(default=default, metadata={"help": text})
-
-
-@dataclass
-class TeacherContextConfig:
-    include_answer: bool = setting(True, "Show the teacher the correct answer.")
-    include_temporal_text: bool = setting(True, "Show the teacher the key moments' descriptions.")
-    include_temporal_video: bool = setting(False, "Show the teacher frames from the key moments.")
-    include_reasoning: bool = setting(True, "Show the teacher the reference reasoning.")
-    temporal_frames_count: int = setting(4, "Key frames for each time range.")
-    point_frames_count: int = setting(4, "Key frames for each time point.")
-    point_frames_range: float = setting(1.0, "Seconds on either side of a time point.")
-    max_temporal_segments: int = setting(5, "Use the earliest this many moments that have a description.")
-    teacher_frame_max_pixels: int | None = setting(None, "Bound on a key frame; by default the student's frame size.")
-
-    def __post_init__(self) -> None:
-        require_at_least(self, 1, "temporal_frames_count", "point_frames_count", "teacher_frame_max_pixels")
-        require_at_least(self, 0, "point_frames_range", "max_temporal_segments")
 
 
 class Moment(NamedTuple):
@@ -127,3 +107,6 @@ def key_frames(
             chosen += frames_between(index, start, end, config.temporal_frames_count)
     clock = {name: value for name, value in video.options.items() if name == "sample_fps"}
     return tuple((f"<{index.times[at]:.1f} seconds>", Media("image", video.source, clock, at)) for at in chosen)
+
+
+__getattr__ = forward_names("settings.fields")

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from open_r1_video.data.files import write_lines
-from open_r1_video.data.locator import is_url
+from open_r1_video.data.formats.files import write_lines
+from open_r1_video.data.formats.options import Convention
+from open_r1_video.data.formats.rows import Row, without_collection
+from open_r1_video.data.media.locator import is_url
 from open_r1_video.data.messages import without_nulls
-from open_r1_video.data.options import Convention
-from open_r1_video.data.rows import Row, without_collection
 from open_r1_video.data.samples import Origin, RowReader, Sample, describe_fields
 from open_r1_video.errors import RowError, UserError, one_line
 

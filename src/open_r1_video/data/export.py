@@ -4,7 +4,7 @@ import base64
 import os
 from typing import Any
 
-from open_r1_video.data.locator import is_url
+from open_r1_video.data.media.locator import is_url
 from open_r1_video.data.messages import Media, Turn, content_items, media_in
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.text import extract_question_and_options

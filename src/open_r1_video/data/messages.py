@@ -9,8 +9,8 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 from PIL import Image
 
-from open_r1_video.data.locator import Locator, is_picture
-from open_r1_video.data.tables import unpack
+from open_r1_video.data.formats.tables import unpack
+from open_r1_video.data.media.locator import Locator, is_picture
 from open_r1_video.errors import MissingField, RowError
 
 Kind = Literal["image", "video"]

@@ -5,19 +5,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from open_r1_video.data import text
-from open_r1_video.data.context import Context, Moment, Span, TeacherContextConfig, list_moments, read_moments, spans_of
-from open_r1_video.data.fields import Fields, plain_name
-from open_r1_video.data.forms import MARK, Question, read_questions
-from open_r1_video.data.locator import Locator, is_video
+from open_r1_video.data.context import Context, Moment, Span, list_moments, read_moments, spans_of
+from open_r1_video.data.formats.fields import Fields, plain_name
+from open_r1_video.data.formats.forms import MARK, Question, read_questions
+from open_r1_video.data.formats.options import Convention, readings
+from open_r1_video.data.formats.tables import unpack
+from open_r1_video.data.media.locator import Locator, is_video
 from open_r1_video.data.messages import Media, Turn, media_fields, media_in, parse_content, parse_prompt, without_nulls
-from open_r1_video.data.options import Convention, readings
-from open_r1_video.data.tables import unpack
 from open_r1_video.errors import MissingField, RowError
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
 
-DEFAULT_PROMPT_TEMPLATE = (
-    "{question}\n\nReason step by step inside <think> </think> tags, "
-    "then give only your final answer inside <answer> </answer> tags."
-)
 _SECTIONS = ("answer", "temporal_text", "temporal_frames", "reasoning")
 _PREBUILT = ("text", "image", "video", "images", "videos")
 

@@ -9,12 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from open_r1_video.errors import STOP_SIGNALS
-
-
-def default_workers() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
-    return min(4, max(1, cores // ranks - 1))
+from open_r1_video.old_paths import forward_names
 
 
 class WorkerLoader(DataLoader):
@@ -46,3 +41,6 @@ def _obey_parent(worker: int) -> None:
 
     if hasattr(signal, "sigtimedwait"):
         threading.Thread(target=wait, daemon=True).start()
+
+
+__getattr__ = forward_names("settings.fields")

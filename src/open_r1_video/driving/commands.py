@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from open_r1_video import cli
 from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip
-from open_r1_video.data.files import write_lines
+from open_r1_video.data.formats.files import write_lines
 from open_r1_video.data.workers import WorkerLoader
 from open_r1_video.driving import design, evaluation, tasks
 from open_r1_video.driving.config import InferenceConfig, PredictConfig

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from open_r1_video.data.context import setting
-from open_r1_video.data.sources import listed, several
-from open_r1_video.data.workers import default_workers
 from open_r1_video.driving.design import Design
 from open_r1_video.driving.model import MAX_REPLY_TOKENS
 from open_r1_video.errors import UserError, require_at_least
+from open_r1_video.settings.fields import default_workers, listed, setting, several
 from open_r1_video.trainer.config import RunConfig, subset
 
 # A run's settings that mean nothing here. They are refused, not ignored.

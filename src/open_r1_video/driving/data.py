@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from open_r1_video.data.dataset import SampleSet, Skip
-from open_r1_video.data.files import read_rows
-from open_r1_video.data.rows import Row, number_rows
+from open_r1_video.data.formats.files import read_rows
+from open_r1_video.data.formats.rows import Row, number_rows
 from open_r1_video.data.samples import Origin
-from open_r1_video.data.sources import listed, media_folder
+from open_r1_video.data.sources import media_folder
 from open_r1_video.driving.scenes import scene_of
 from open_r1_video.driving.simlingo import list_frames
 from open_r1_video.errors import RowError, UserError, one_line
+from open_r1_video.settings.fields import listed
 
 _PROBED = 16
 

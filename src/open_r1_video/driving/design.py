@@ -10,11 +10,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from open_r1_video.data.context import setting
 from open_r1_video.driving import adaptors
 from open_r1_video.driving.tasks import TOKENS
 from open_r1_video.errors import UserError, one_line, require_one_of
 from open_r1_video.models.family import Family
+from open_r1_video.settings.fields import setting
 
 FORMAT_VERSION = 1
 DESIGN_FILE, WEIGHTS_FILE = "driving.json", "driving.safetensors"

@@ -5,7 +5,7 @@ import textwrap
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from open_r1_video.data.pictures import open_picture
+from open_r1_video.data.media.pictures import open_picture
 from open_r1_video.driving.model import Prediction
 from open_r1_video.driving.scenes import Scene
 

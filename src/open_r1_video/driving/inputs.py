@@ -8,15 +8,16 @@ import torch
 from PIL import Image, ImageDraw
 
 from open_r1_video.data.dataset import Skip
+from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media, Turn
-from open_r1_video.data.visuals import MediaReader, Visual
 from open_r1_video.driving.design import Design, add_tokens
 from open_r1_video.driving.scenes import SPEED, TARGET_POINT, Scene
 from open_r1_video.driving.tasks import Task, prompt_of
 from open_r1_video.errors import RowError, one_line
 from open_r1_video.models.family import Family
 from open_r1_video.models.prompts import Control, Prompt, PromptEncoder
-from open_r1_video.models.view import Caps, PromptConfig, Viewer
+from open_r1_video.models.view import Caps, Viewer
+from open_r1_video.settings.prompts import PromptConfig
 
 TOP_SPEED, REACH = 17.8, 32.0  # the base variant scales speeds from 0 to this, and points within this, to ±1
 _PICTURE_SIDE = 128

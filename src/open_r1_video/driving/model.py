@@ -17,11 +17,11 @@ from open_r1_video.driving.adaptors import QUERIES, AdaptorList, Waypoints
 from open_r1_video.driving.inputs import InputBuilder, Inputs
 from open_r1_video.driving.scenes import Scene
 from open_r1_video.errors import UserError
+from open_r1_video.generation.prefix import Prefix
+from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.hidden import Features, Tokens, encode_with_gradient, run_decoder
 from open_r1_video.models.loading import adapter_base, default_device, load_family, load_model, stop_ids, supports_bf16
-from open_r1_video.models.prefix import Prefix
-from open_r1_video.models.rollout import roll_out
-from open_r1_video.models.view import PromptConfig
+from open_r1_video.settings.prompts import PromptConfig
 
 MAX_REPLY_TOKENS = 100
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from open_r1_video.data.rows import MAX_ROW_CHARACTERS
+from open_r1_video.data.formats.rows import MAX_ROW_CHARACTERS
 from open_r1_video.data.samples import Origin
 from open_r1_video.driving.geometry import SPEED_POINTS, speed_waypoints
 from open_r1_video.driving.scenes import Scene, numbers, scene_of

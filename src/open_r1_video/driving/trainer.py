@@ -24,7 +24,7 @@ from open_r1_video.errors import RowError, UserError, one_line
 from open_r1_video.models import lora
 from open_r1_video.models.examples import Examples
 from open_r1_video.models.family import Family
-from open_r1_video.models.view import PromptConfig
+from open_r1_video.settings.prompts import PromptConfig
 from open_r1_video.trainer import zero
 from open_r1_video.trainer.base import VideoTrainer
 from open_r1_video.trainer.chunked_loss import TokenTerm

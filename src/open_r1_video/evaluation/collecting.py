@@ -12,12 +12,12 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from open_r1_video.data.dataset import Skip
-from open_r1_video.data.files import read_lines, write_lines
+from open_r1_video.data.formats.files import read_lines, write_lines
 from open_r1_video.data.samples import Sample
-from open_r1_video.data.sources import listed
 from open_r1_video.errors import notify
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.views import STUDENT
+from open_r1_video.settings.fields import listed
 
 # These do not change a row's reply.
 _FREE = {

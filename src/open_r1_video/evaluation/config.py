@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from open_r1_video.config_files import read_yaml
-from open_r1_video.data.context import TeacherContextConfig, setting
-from open_r1_video.data.sources import DataConfig, listed, several
-from open_r1_video.data.workers import default_workers
 from open_r1_video.errors import UserError, require_at_least, require_one_of
-from open_r1_video.models.loading import require_known_attention
-from open_r1_video.models.view import PromptConfig
 from open_r1_video.runs.files import CONFIG_FILE
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.data import DataConfig
+from open_r1_video.settings.fields import default_workers, listed, setting, several
+from open_r1_video.settings.model import require_known_attention
+from open_r1_video.settings.prompts import PromptConfig
 
 DIRECT_TEMPLATE = "{question}\n\nGive only your final answer, without explanation, inside <answer> </answer> tags."
 
@@ -39,9 +39,7 @@ class EvaluateConfig(TeacherContextConfig, PromptConfig, DataConfig):
     dataloader_num_workers: int = setting(default_workers(), "Processes that decode video.")
     local_rank: int = setting(-1, "Passed by the deepspeed launcher.")
 
-    def __post_init__(self) -> None:
-        for kind in (DataConfig, PromptConfig, TeacherContextConfig):
-            kind.__post_init__(self)
+    def check(self) -> None:
         require_one_of(self, "mode", ("thinking", "direct"))
         require_at_least(self, 1, "per_device_eval_batch_size", "max_eval_samples", "api_timeout")
         require_at_least(self, 0, "max_skipped_ratio", "dataloader_num_workers")

@@ -14,8 +14,8 @@ from open_r1_video.data.dataset import Skip
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation.config import EvaluateConfig
+from open_r1_video.generation.answering import answer_all
 from open_r1_video.models import loading
-from open_r1_video.models.answering import answer_all
 from open_r1_video.models.examples import ExampleBuilder
 from open_r1_video.models.prompts import THOUGHT_END
 

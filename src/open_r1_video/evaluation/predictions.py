@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from open_r1_video.data.dataset import SampleSet, UniqueIds
-from open_r1_video.data.fields import plain_name
-from open_r1_video.data.files import read_rows
+from open_r1_video.data.formats.fields import plain_name
+from open_r1_video.data.formats.files import read_rows
 from open_r1_video.errors import UserError, notify
-from open_r1_video.models.answering import result_of
+from open_r1_video.generation.answering import result_of
 
 PREDICTIONS_FILE = "predictions.jsonl"
 

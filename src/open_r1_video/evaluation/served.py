@@ -17,13 +17,13 @@ from PIL import Image
 
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.grading import is_unfinished
+from open_r1_video.data.media.video import Size
+from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.text import closes_thought
-from open_r1_video.data.video import Size
-from open_r1_video.data.visuals import Visual
 from open_r1_video.errors import RowError, UserError, one_line
 from open_r1_video.evaluation.config import EvaluateConfig
-from open_r1_video.models.answering import FORCED_TOKENS, result_of
+from open_r1_video.generation.answering import FORCED_TOKENS, result_of
 from open_r1_video.models.examples import ExampleBuilder
 from open_r1_video.models.prompts import THOUGHT_END, Prompt
 from open_r1_video.models.qwen import fit_to_grid

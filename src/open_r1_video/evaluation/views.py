@@ -3,8 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from open_r1_video.data.context import Context, TeacherContextConfig
+from open_r1_video.data.context import Context
 from open_r1_video.data.samples import Sample
+from open_r1_video.settings.context import TeacherContextConfig
 
 STUDENT, TEACHER = "student", "teacher"
 EVERYTHING: dict[str, Any] = dict.fromkeys(

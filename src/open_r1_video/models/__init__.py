@@ -1,1 +1,1 @@
-"""Everything that knows one model family from another: prompts, vision features, hidden states, rollouts."""
+"""Everything that knows one model family from another: prompts, vision features, hidden states, LoRA."""

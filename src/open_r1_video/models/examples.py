@@ -11,16 +11,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from open_r1_video.data.context import Context, TeacherContextConfig, key_frames
+from open_r1_video.data.context import Context, key_frames
 from open_r1_video.data.dataset import Skip
-from open_r1_video.data.frame_cache import FrameCache
+from open_r1_video.data.media.frame_cache import FrameCache
+from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media, Turn, append_to_last_turn, media_in
 from open_r1_video.data.samples import Origin, Sample
-from open_r1_video.data.visuals import MediaReader, Visual
 from open_r1_video.errors import RowError, UserError, one_line
 from open_r1_video.models.family import Family, Pixels
 from open_r1_video.models.prompts import Prompt, PromptEncoder
-from open_r1_video.models.view import Caps, PromptConfig, Viewer
+from open_r1_video.models.view import Caps, Viewer
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.prompts import PromptConfig
 
 T = TypeVar("T")
 Turns = tuple[Turn[Visual], ...]

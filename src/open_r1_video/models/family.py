@@ -11,8 +11,8 @@ from torch import nn
 from transformers import AutoModelForImageTextToText
 from transformers.video_utils import VideoMetadata
 
-from open_r1_video.data.video import Size
-from open_r1_video.data.visuals import Visual
+from open_r1_video.data.media.video import Size
+from open_r1_video.data.media.visuals import Visual
 
 Pixels = Mapping[Visual, np.ndarray]
 _TICKS_PER_SECOND = 1_000_000

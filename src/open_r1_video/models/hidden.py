@@ -10,8 +10,8 @@ import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
+from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import Media
-from open_r1_video.data.visuals import Visual
 from open_r1_video.models.family import Family, Pixels
 from open_r1_video.models.prompts import Prompt
 

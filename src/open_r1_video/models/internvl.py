@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
-from open_r1_video.data.video import Size
-from open_r1_video.data.visuals import Visual
+from open_r1_video.data.media.video import Size
+from open_r1_video.data.media.visuals import Visual
 from open_r1_video.models.family import Family, Pixels, channels_first
 
 

@@ -15,6 +15,7 @@ from open_r1_video.models.family import Family
 from open_r1_video.models.internvl import InternVL
 from open_r1_video.models.qwen import Qwen2VL, Qwen3VL
 from open_r1_video.models.smolvlm import SmolVLM
+from open_r1_video.old_paths import forward_names
 
 FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "qwen3_vl": ("Qwen3-VL", Qwen3VL),
@@ -23,7 +24,6 @@ FAMILIES: dict[str, tuple[str, type[Family]]] = {
     "smolvlm": ("SmolVLM2", SmolVLM),
     "internvl": ("InternVL3", InternVL),
 }
-_ATTENTION = ("flash_attention_2", "flash_attention_3", "sdpa", "eager")
 
 
 def adapter_base(name: str) -> str | None:
@@ -73,11 +73,6 @@ def stop_ids(model: Any, family: Family) -> list[int]:
     listed = model.generation_config.eos_token_id
     listed = listed if isinstance(listed, list) else [listed]
     return sorted({*listed, family.tokenizer.eos_token_id} - {None})
-
-
-def require_known_attention(requested: str) -> None:
-    if requested not in _ATTENTION:
-        raise UserError(f"--attn_implementation must be one of {', '.join(_ATTENTION)}, not {requested!r}")
 
 
 def choose_attention(requested: str, device: torch.device, dtype: torch.dtype) -> str:
@@ -132,3 +127,6 @@ def _require_supported(name: str, model_type: str | None) -> None:
     if model_type not in FAMILIES:
         known = ", ".join(f"{title} ({key})" for key, (title, _) in FAMILIES.items())
         raise UserError(f"the model {name} is of type {model_type}; the supported ones are {known}")
+
+
+__getattr__ = forward_names("settings.model")

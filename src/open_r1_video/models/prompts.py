@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import Turn, media_in
 from open_r1_video.data.text import is_thinking
-from open_r1_video.data.visuals import Visual
 from open_r1_video.errors import RowError, one_line
 from open_r1_video.models.family import Family
 

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
+from open_r1_video.data.media.video import Size
+from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import Kind
-from open_r1_video.data.video import Size
-from open_r1_video.data.visuals import Visual
 from open_r1_video.errors import RowError
 from open_r1_video.models.family import Family, Pixels, channels_first, video_metadata
 

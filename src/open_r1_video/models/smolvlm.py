@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from open_r1_video.data.video import Size
-from open_r1_video.data.visuals import Visual
+from open_r1_video.data.media.video import Size
+from open_r1_video.data.media.visuals import Visual
 from open_r1_video.models.family import Family, Pixels, channels_first, video_metadata
 
 

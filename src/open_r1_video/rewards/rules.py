@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from open_r1_video.data.context import Span, read_moments
+from open_r1_video.data.formats.options import read_options, readings
+from open_r1_video.data.formats.timestamps import cited_times
 from open_r1_video.data.grading import grade
-from open_r1_video.data.options import read_options, readings
 from open_r1_video.data.text import extract_question_and_options, first_exchange, is_thinking, split_reply
-from open_r1_video.data.timestamps import cited_times
 from open_r1_video.rewards.multi_tag_format import completion_text
 
 _TAGS = re.compile(r"(</?(?:think|answer)>)")

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from open_r1_video.data.dataset import SKIPPED_FILE, Skip
-from open_r1_video.data.files import read_lines, write_lines
+from open_r1_video.data.formats.files import read_lines, write_lines
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"

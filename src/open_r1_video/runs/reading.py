@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from open_r1_video.config_files import read_yaml
-from open_r1_video.data.files import read_lines
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.errors import UserError
 from open_r1_video.runs.files import CONFIG_FILE, FRAMES_FOLDER, METRICS_FILE, ROLLOUTS_FILE, WARNINGS_FILE
 

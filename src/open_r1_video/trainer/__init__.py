@@ -1,6 +1,6 @@
 """The trainers, and what they share."""
 
-from open_r1_video.data.context import TeacherContextConfig
+from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.trainer.divergences import compute_js_divergence
 from open_r1_video.trainer.grpo_trainer import GRPOTrainer, Qwen2VLGRPOTrainer
 from open_r1_video.trainer.method_configs import GRPOConfig, SDPOConfig, SFTConfig

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from peft import PeftModel
 
-from open_r1_video.data.context import TeacherContextConfig
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.errors import UserError, notify
 from open_r1_video.models import lora
 from open_r1_video.models.examples import Example, ExampleBuilder, Examples
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_family, stop_ids
-from open_r1_video.models.view import PromptConfig
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.prompts import PromptConfig
 from open_r1_video.trainer import zero
 from open_r1_video.trainer.chunked_loss import Term, chunked_loss
 from open_r1_video.trainer.config import RunConfig, subset

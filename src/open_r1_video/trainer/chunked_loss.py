@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from open_r1_video.models.sampling import scaled_logits
+from open_r1_video.generation.sampling import scaled_logits
 from open_r1_video.trainer.divergences import Objective, estimate
 
 # The products want many positions at once, as each reads the whole output layer: 441 of Qwen's, or 268 MB in fp32.

@@ -5,9 +5,9 @@ from typing import Any
 
 from open_r1_video import cli
 from open_r1_video.data.dataset import SampleSet
-from open_r1_video.data.sources import listed
 from open_r1_video.errors import UserError
 from open_r1_video.models.loading import load_family
+from open_r1_video.settings.fields import listed
 from open_r1_video.trainer import preemption
 from open_r1_video.trainer.base import VideoTrainer
 from open_r1_video.trainer.checkpoints import find_resume

@@ -13,12 +13,13 @@ from transformers import TrainingArguments
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 
 from open_r1_video import shipped
-from open_r1_video.data.context import TeacherContextConfig, setting
-from open_r1_video.data.sources import DataConfig
-from open_r1_video.data.workers import default_workers
 from open_r1_video.errors import UserError, one_line, require_at_least, require_one_of, require_positive
-from open_r1_video.models.loading import default_device, require_known_attention, supports_bf16
-from open_r1_video.models.view import PromptConfig
+from open_r1_video.models.loading import default_device, supports_bf16
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.data import DataConfig
+from open_r1_video.settings.fields import Settings, default_workers, listed, setting
+from open_r1_video.settings.model import require_known_attention
+from open_r1_video.settings.prompts import PromptConfig
 from open_r1_video.trainer import zero
 
 # These describe one launch, not the run. The token must not reach a file that people share.
@@ -130,8 +131,10 @@ class RunConfig(DataConfig, PromptConfig, TrainingArguments):
             self.notes.append("Using one GPU. To use them all, launch with deepspeed or torchrun.")
 
     def validate(self) -> None:
-        DataConfig.__post_init__(self)
-        PromptConfig.__post_init__(self)
+        Settings.__post_init__(self)
+        for name in ("jsonl_path", "video_base_dir"):
+            paths = listed(getattr(self, name))
+            setattr(self, name, paths if len(paths) > 1 else next(iter(paths), None))
         require_known_attention(self.attn_implementation)
         require_one_of(self, "torch_dtype", ("auto", "float32", "bfloat16", "float16"))
         require_positive(self, "temperature", "num_train_epochs")

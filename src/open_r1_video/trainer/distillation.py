@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from open_r1_video.data.dataset import SampleSet
+from open_r1_video.generation.prefix import Prefix, completion_states_after
 from open_r1_video.models.examples import ExampleBuilder
 from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import Features, Tokens, completion_states, encode_frozen
-from open_r1_video.models.prefix import Prefix, completion_states_after
 from open_r1_video.trainer.chunked_loss import DivergenceTerm
 from open_r1_video.trainer.evaluation import measure_accuracy
 from open_r1_video.trainer.external_teacher import check_teacher, load_teacher

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from open_r1_video.data.context import setting
 from open_r1_video.errors import UserError, require_at_least, require_one_of, require_positive
+from open_r1_video.settings.fields import setting
 
 DIVERGENCES = ("jsd", "forward_kl", "reverse_kl")
 METHODS = ("full", "top_k", "sampled", "top_k_sampled")

@@ -7,7 +7,7 @@ from accelerate.utils import gather_object
 
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.errors import UserError, notify
-from open_r1_video.models.answering import answer_all
+from open_r1_video.generation.answering import answer_all
 from open_r1_video.models.examples import ExampleBuilder
 from open_r1_video.trainer.config import RunConfig
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from open_r1_video.generation.cache import head_size, values_per_token
 from open_r1_video.models import lora
-from open_r1_video.models.cache import head_size, values_per_token
 from open_r1_video.models.family import Family
 from open_r1_video.trainer import zero
 from open_r1_video.trainer.config import RunConfig

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from open_r1_video.data.context import TeacherContextConfig, setting
 from open_r1_video.errors import UserError, require_at_least, require_one_of, require_positive
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.fields import setting
 from open_r1_video.trainer.config import RunConfig
 from open_r1_video.trainer.divergences import Objective
 
@@ -45,7 +46,6 @@ class SDPOConfig(Objective, TeacherContextConfig, RunConfig):
 
     def validate(self) -> None:
         super().validate()
-        TeacherContextConfig.__post_init__(self)
         Objective.__post_init__(self)
         require_one_of(self, "teacher", TEACHERS)
         require_at_least(self, 1, "steps_per_generation")

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 
 from open_r1_video.data.dataset import SampleSet
-from open_r1_video.data.visuals import Visual
-from open_r1_video.models.answering import read_reply
-from open_r1_video.models.cache import values_per_token
+from open_r1_video.data.media.visuals import Visual
+from open_r1_video.generation.answering import read_reply
+from open_r1_video.generation.cache import values_per_token
+from open_r1_video.generation.prefix import Prefix
+from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.models.devices import free_bytes
 from open_r1_video.models.examples import Example
 from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import Features, Tokens, completion_states, encode_frozen, encode_with_gradient
-from open_r1_video.models.prefix import Prefix
-from open_r1_video.models.rollout import roll_out
-from open_r1_video.models.sampling import rollout_draws
 from open_r1_video.trainer import rollout_log
 from open_r1_video.trainer.base import VideoTrainer
 from open_r1_video.trainer.chunked_loss import DivergenceTerm, Positions, Term

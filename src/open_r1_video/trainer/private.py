@@ -1,4 +1,4 @@
-"""The one private method of `transformers.Trainer` that we extend. `tests/test_checkpoints.py` notices a change."""
+"""The one private method of `transformers.Trainer` that we extend. A test notices a change."""
 
 from collections.abc import Callable
 from typing import Any

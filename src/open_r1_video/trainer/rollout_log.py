@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from open_r1_video.data.visuals import Visual
+from open_r1_video.data.media.visuals import Visual
 from open_r1_video.models.examples import Example
 from open_r1_video.models.prompts import PromptEncoder
 from open_r1_video.trainer.chunked_loss import Positions

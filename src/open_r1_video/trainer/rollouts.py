@@ -11,7 +11,7 @@ import torch
 
 from open_r1_video.data import text
 from open_r1_video.data.samples import Sample
-from open_r1_video.models.answering import Graded
+from open_r1_video.generation.answering import Graded
 from open_r1_video.models.examples import Example
 from open_r1_video.models.hidden import Tokens
 

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from open_r1_video.data.dataset import SampleSet, load_sources
-from open_r1_video.data.files import read_hub_rows
+from open_r1_video.data.formats.files import read_hub_rows
+from open_r1_video.data.formats.rows import Row, number_rows
 from open_r1_video.data.held_out import count_shared, hold_out
-from open_r1_video.data.rows import Row, number_rows
 from open_r1_video.data.samples import Sample
-from open_r1_video.data.sources import Source, listed, media_folder
+from open_r1_video.data.sources import Source, make_reader, media_folder, open_sources
 from open_r1_video.errors import UserError
+from open_r1_video.settings.fields import listed
 
 
 def run_data(
@@ -61,7 +62,7 @@ def eval_data(args: Any, dataset: Any = None) -> SampleSet:
     if isinstance(dataset, SampleSet):
         return dataset
     if dataset is None:
-        sources = args.sources(args.eval_jsonl_path, *_reading(args))
+        sources = open_sources(args, args.eval_jsonl_path, *_reading(args))
     else:
         sources = [_in_memory(args, _given_rows(dataset, "eval_dataset"))]
     data = load_sources(sources, for_grading=True, with_context=args.distills)
@@ -75,7 +76,7 @@ def _train_sources(args: Any, dataset: Any) -> list[Source]:
     if args.jsonl_path:
         if args.dataset_name:  # Open-R1-Video's scripts give both, and read the file
             args.notes.append(f"--dataset_name {args.dataset_name} is not used, as --jsonl_path is given.")
-        return args.sources(args.jsonl_path, *_reading(args))
+        return open_sources(args, args.jsonl_path, *_reading(args))
     if args.dataset_name:
         return [_in_memory(args, read_hub_rows(args.dataset_name, args.dataset_split))]
     raise UserError("no data: give --jsonl_path or --dataset_name (in Python, train_dataset)")
@@ -87,7 +88,7 @@ def _reading(args: Any) -> tuple[Any, ...]:
 
 def _in_memory(args: Any, rows: list[Row]) -> Source:
     folder = media_folder(next(iter(listed(args.video_base_dir)), None), None)
-    return rows, args.reader(folder, *_reading(args))
+    return rows, make_reader(args, folder, *_reading(args))
 
 
 def _given_rows(dataset: Any, name: str) -> list[Row]:

@@ -13,16 +13,17 @@ from PIL import Image
 from open_r1_video.data.context import (
     Context,
     Span,
-    TeacherContextConfig,
     extract_temporal_grounding_text,
     frames_between,
     key_frames,
     key_spans,
     read_moments,
 )
-from open_r1_video.data.locator import resolve_path
+from open_r1_video.data.formats.timestamps import parse_timestamp
+from open_r1_video.data.media.locator import resolve_path
+from open_r1_video.data.media.visuals import MediaReader
 from open_r1_video.data.messages import Media, Turn, append_to_last_turn, content_items
-from open_r1_video.data.samples import DEFAULT_PROMPT_TEMPLATE, Origin, RowReader
+from open_r1_video.data.samples import Origin, RowReader
 from open_r1_video.data.text import (
     extract_answer_from_conversation,
     extract_question_and_options,
@@ -30,9 +31,9 @@ from open_r1_video.data.text import (
     first_exchange,
     split_reply,
 )
-from open_r1_video.data.timestamps import parse_timestamp
-from open_r1_video.data.visuals import MediaReader
 from open_r1_video.errors import RowError
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
 
 __all__ = [
     "TeacherContextBuilder",

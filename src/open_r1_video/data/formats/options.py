@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from open_r1_video.data.fields import OPTION_COLUMN, plain_name
-from open_r1_video.data.tables import unpack
+from open_r1_video.data.formats.fields import OPTION_COLUMN, plain_name
+from open_r1_video.data.formats.tables import unpack
 from open_r1_video.data.text import extract_question_and_options, normalize
 from open_r1_video.errors import RowError
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from open_r1_video.data import text
-from open_r1_video.data.locator import Locator, is_picture
+from open_r1_video.data.formats.options import as_text, read_options, readings
+from open_r1_video.data.formats.tables import unpack
+from open_r1_video.data.formats.timestamps import parse_timestamp
+from open_r1_video.data.media.locator import Locator, is_picture
 from open_r1_video.data.messages import Kind, Media, media_fields, parse_content, parse_media
-from open_r1_video.data.options import as_text, read_options, readings
-from open_r1_video.data.tables import unpack
-from open_r1_video.data.timestamps import parse_timestamp
 from open_r1_video.errors import MissingField, RowError
 
 MARK = re.compile(r"<(video|image)>")

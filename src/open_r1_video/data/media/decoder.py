@@ -18,14 +18,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from open_r1_video.data import video
+from open_r1_video.data.media import video
 from open_r1_video.errors import STOP_SIGNALS, RowError, UserError, one_line
+from open_r1_video.settings.prompts import DEFAULT_TIMEOUT
 
 T = TypeVar("T")
 
-DEFAULT_TIMEOUT = 120.0
 _CALLS_PER_CHILD = 400  # decord leaks; a new child takes a fraction of a second
-_CHILD = "import sys; sys.path[0] = sys.argv[1]; from open_r1_video.data.decoder import serve; serve()"
+_CHILD = "import sys; sys.path[0] = sys.argv[1]; from open_r1_video.data.media.decoder import serve; serve()"
 
 
 def index_video(path: str, timeout: float = DEFAULT_TIMEOUT) -> video.VideoIndex:
@@ -48,7 +48,7 @@ class _Child:
             raise UserError("reading video needs PyAV: pip install av")
         self.calls = 0
         self.process: subprocess.Popen[bytes] = subprocess.Popen(
-            [sys.executable, "-c", _CHILD, str(Path(__file__).parents[2])],
+            [sys.executable, "-c", _CHILD, str(Path(__file__).parents[3])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from open_r1_video.models.cache import RolloutCache
+from open_r1_video.generation.cache import RolloutCache
+from open_r1_video.generation.graphs import Pace, Replayer, pace_for
+from open_r1_video.generation.prefix import Prefix
+from open_r1_video.generation.sampling import sample, scaled_logits
 from open_r1_video.models.family import Family
-from open_r1_video.models.graphs import Pace, Replayer, pace_for
 from open_r1_video.models.hidden import Features, Tokens, run_decoder
-from open_r1_video.models.prefix import Prefix
-from open_r1_video.models.sampling import sample, scaled_logits
 
 _PREFILL_TOKENS = 4096  # bounds a prefill's activations
 

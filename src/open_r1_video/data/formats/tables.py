@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from open_r1_video.data.rows import Row, too_deep, too_long
+from open_r1_video.data.formats.rows import Row, too_deep, too_long
 from open_r1_video.errors import RowError, UserError, one_line
 
 _SEPARATORS = ",;\t|"

@@ -7,11 +7,11 @@ from open_r1_video.data.dataset import Skip
 from open_r1_video.data.grading import grade, is_unfinished
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
+from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.examples import Example, ExampleBuilder, Examples
 from open_r1_video.models.hidden import Tokens, encode_frozen
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import THOUGHT_END, PromptEncoder
-from open_r1_video.models.rollout import roll_out
 
 FORCED_TOKENS = 32
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from open_r1_video.data.fields import plain_name
-from open_r1_video.data.rows import Row
+from open_r1_video.data.formats.fields import plain_name
+from open_r1_video.data.formats.rows import Row
 from open_r1_video.errors import UserError, one_line
 
 _COLUMNS = {"qid", "question", "a0", "a1"}

@@ -14,9 +14,9 @@ from typing import Any
 from tqdm import tqdm
 
 from open_r1_video import cli
-from open_r1_video.data.archives import ARCHIVE, plain_files, safe_path
-from open_r1_video.data.files import read_rows
-from open_r1_video.data.hub_files import HubFile, fetch, list_files
+from open_r1_video.data.download.archives import ARCHIVE, plain_files, safe_path
+from open_r1_video.data.download.hub_files import HubFile, fetch, list_files
+from open_r1_video.data.formats.files import read_rows
 from open_r1_video.errors import UserError, notify, one_line, require_at_least
 
 REPO = "MBZUAI/Video-R2-Dataset"

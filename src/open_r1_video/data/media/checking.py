@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from open_r1_video.data.locator import is_url, is_video, with_extension
+from open_r1_video.data.media.locator import is_url, is_video, with_extension
+from open_r1_video.data.media.video import VideoIndex
+from open_r1_video.data.media.visuals import MediaReader, frames_inside
 from open_r1_video.data.messages import Media
 from open_r1_video.data.samples import Sample
-from open_r1_video.data.video import VideoIndex
-from open_r1_video.data.visuals import MediaReader, frames_inside
 from open_r1_video.errors import RowError, one_line
 
 _FRAMES_TRIED = 4

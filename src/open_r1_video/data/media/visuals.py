@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from open_r1_video.data import decoder, urls
-from open_r1_video.data.frame_cache import FrameCache
-from open_r1_video.data.locator import is_url
+from open_r1_video.data.media import decoder, urls
+from open_r1_video.data.media.frame_cache import FrameCache
+from open_r1_video.data.media.locator import is_url
+from open_r1_video.data.media.pictures import frames_in, index_frames, open_picture
+from open_r1_video.data.media.video import Size, VideoIndex, resize
 from open_r1_video.data.messages import Kind, Media
-from open_r1_video.data.pictures import frames_in, index_frames, open_picture
-from open_r1_video.data.video import Size, VideoIndex, resize
 from open_r1_video.errors import RowError
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from open_r1_video.data import tables
-from open_r1_video.data.fields import Fields
-from open_r1_video.data.nextqa import complete_nextqa
-from open_r1_video.data.rows import MAX_NESTING, Row, number_rows, too_deep, too_long, without_collection
+from open_r1_video.data.formats import tables
+from open_r1_video.data.formats.fields import Fields
+from open_r1_video.data.formats.nextqa import complete_nextqa
+from open_r1_video.data.formats.rows import MAX_NESTING, Row, number_rows, too_deep, too_long, without_collection
 from open_r1_video.errors import RowError, UserError, notify, one_line
 
 _SPACE = re.compile(r"\s*")

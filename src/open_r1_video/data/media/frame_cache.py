@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from open_r1_video.data.video import Size, VideoIndex
+from open_r1_video.data.media.video import Size, VideoIndex
 from open_r1_video.errors import UserError, notify
 
 Wanted = Sequence[tuple[int, Size]]

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageOps
 
-from open_r1_video.data.locator import is_picture
-from open_r1_video.data.video import VideoIndex, require_bounded
+from open_r1_video.data.media.locator import is_picture
+from open_r1_video.data.media.video import VideoIndex, require_bounded
 from open_r1_video.errors import RowError
 
 

@@ -1,0 +1,1 @@
+"""Data files as rows, and the forms that rows come in."""

@@ -1,0 +1,1 @@
+"""Finding, checking and decoding videos and images."""

@@ -1,0 +1,1 @@
+"""Settings, as plain dataclasses in groups. They check themselves, and import neither torch nor transformers."""

@@ -1,0 +1,31 @@
+"""Where a command's rows are, and how to read them."""
+
+import codecs
+from dataclasses import dataclass
+
+from open_r1_video.errors import UserError, require_one_of, require_positive
+from open_r1_video.settings.fields import Settings, setting, several
+
+ANSWER_FORMATS = ("auto", "letter", "text", "index0", "index1")
+
+
+@dataclass
+class DataConfig(Settings):
+    jsonl_path: str | None = several("One or more data files: JSON, JSON Lines, CSV or Parquet.")
+    video_base_dir: str | None = several(
+        "Where relative media paths start, for all files or for each; by default its folder."
+    )
+    field_map: str | None = several("Your names for our fields, such as question=my_question video=my_clip.")
+    answer_format: str = setting("auto", "How answers name an option: auto, letter, text, index0 or index1.")
+    encoding: str | None = setting(None, "The files' encoding, where it is not Unicode.")
+    video_extension: str | None = setting(None, "The extension of videos that are not found under their own.")
+    frames_fps: float = setting(1.0, "The frame rate of videos that are folders or lists of frames.")
+    allow_urls: bool = setting(False, "Fetch media that rows name by an http or https URL.")
+
+    def check(self) -> None:
+        require_one_of(self, "answer_format", ANSWER_FORMATS)
+        require_positive(self, "frames_fps")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(f"--encoding {self.encoding} is unknown; cp1252 and gb18030 are common") from None

@@ -1,0 +1,61 @@
+"""What shapes the student's prompt: its words, and its view of a video. Training and evaluation share these."""
+
+from dataclasses import dataclass
+
+from open_r1_video.errors import UserError, require_at_least, require_positive
+from open_r1_video.settings.fields import Settings, setting
+
+DEFAULT_PROMPT_TEMPLATE = (
+    "{question}\n\nReason step by step inside <think> </think> tags, "
+    "then give only your final answer inside <answer> </answer> tags."
+)
+DEFAULT_TIMEOUT = 120.0
+
+
+@dataclass
+class View(Settings):
+    """How a video is sampled: which frames, and at what size."""
+
+    max_pixels: int = setting(12845056, "Upper bound on one image or frame.")
+    min_pixels: int = setting(3136, "Lower bound on one image or frame.")
+    fps: float = setting(1.0, "Frames taken for each second of video.")
+    max_frames: int = setting(32, "Frames taken from one video, at most.")
+    max_video_tokens: int = setting(2048, "Vision tokens for one video, at most.")
+
+    def check(self) -> None:
+        require_at_least(self, 1, "max_frames", "max_video_tokens", "max_pixels", "min_pixels")
+        require_positive(self, "fps")
+        if self.max_pixels < self.min_pixels:
+            raise UserError(f"--max_pixels {self.max_pixels} is below --min_pixels {self.min_pixels}")
+
+
+@dataclass
+class TextSettings(Settings):
+    """The words around a question, and the limits on a prompt and its reply."""
+
+    max_prompt_length: int = setting(8192, "Tokens in a prompt, the teacher's context included.")
+    max_completion_length: int = setting(1024, "Tokens in a reply.")
+    prompt_template: str = setting(DEFAULT_PROMPT_TEMPLATE, "The user's turn; {question} marks the question's place.")
+    completion_prefix: str | None = setting(None, "Text that starts the assistant's turn. It is not trained on.")
+
+    def check(self) -> None:
+        require_at_least(self, 1, "max_prompt_length", "max_completion_length")
+        if "{question}" not in self.prompt_template:
+            raise UserError("--prompt_template must contain {question}")
+
+
+@dataclass
+class DecoderSettings(Settings):
+    """How frames are read. None of this changes what the model sees."""
+
+    video_timeout: float = setting(DEFAULT_TIMEOUT, "Seconds that the decoder may take on one video.")
+    frame_cache_dir: str | None = setting(None, "Keep decoded frames in this folder, for later epochs and runs.")
+    frame_cache_gb: float = setting(50.0, "The size of that cache. The entries used longest ago give way.")
+
+    def check(self) -> None:
+        require_positive(self, "video_timeout", "frame_cache_gb")
+
+
+@dataclass
+class PromptConfig(DecoderSettings, View, TextSettings):
+    """All that a loader worker needs to turn a sample into the student's prompt."""
