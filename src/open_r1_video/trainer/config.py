@@ -20,7 +20,7 @@ from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.fields import Settings, default_workers, listed, setting
 from open_r1_video.settings.model import require_known_attention
 from open_r1_video.settings.prompts import PromptConfig
-from open_r1_video.trainer import zero
+from open_r1_video.trainer import hub, zero
 
 # These describe one launch, not the run. The token must not reach a file that people share.
 _NOT_RECORDED = ("local_rank", "hub_token", "activation_checkpointing", "activation_checkpointing_kwargs")
@@ -126,6 +126,7 @@ class RunConfig(DataConfig, PromptConfig, TrainingArguments):
                 raise UserError(f"--report_to {name} is unknown; the usual values are swanlab and none")
             self.report_to = [each for each in self.report_to or () if each != name]
             self.notes.append(f"Warning: {name} is not installed, so nothing is reported to it; see metrics.jsonl.")
+        hub.protect(self, self.repeats > 1 or self.rollout_steps > 1)
         if self.n_gpu > 1:
             self._n_gpu = 1  # or Trainer would use DataParallel
             self.notes.append("Using one GPU. To use them all, launch with deepspeed or torchrun.")

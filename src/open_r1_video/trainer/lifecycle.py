@@ -13,7 +13,7 @@ from transformers.trainer_utils import TrainOutput
 from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip
 from open_r1_video.errors import UserError, notify
 from open_r1_video.runs.files import METRICS_FILE, WARNINGS_FILE, RunFiles, write_config
-from open_r1_video.trainer import checkpoints, failures, preemption, saving, zero
+from open_r1_video.trainer import checkpoints, failures, hub, preemption, saving, zero
 from open_r1_video.trainer.config import RunConfig
 from open_r1_video.trainer.health import Alarm, Health
 from open_r1_video.trainer.private import CheckpointingTrainer
@@ -30,8 +30,10 @@ class ManagedTrainer(CheckpointingTrainer):
     replica: Replica
     train_dataset: Any
     eval_dataset: Any
+    hub_model_id: Any
 
     def __init__(self, model: Any, args: RunConfig, callbacks: list[Any] | None, **options: Any) -> None:
+        hub.protect(args, args.repeats > 1 or args.rollout_steps > 1)  # again, as `set_push_to_hub` may have run
         # Trainer's own SwanLab callback may wait at a login prompt.
         wanted, args.report_to = args.report_to, [name for name in args.report_to or () if name != "swanlab"]
         super().__init__(model, args, callbacks=[_Hooks(self), *(callbacks or ())], **options)
@@ -159,6 +161,13 @@ class ManagedTrainer(CheckpointingTrainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        if self.is_world_process_zero():
+            self.hub_model_id, self.push_in_progress = hub.open_repo(self.args, token, private), None
+
+    def push_to_hub(self, *arguments: Any, **options: Any) -> Any:
+        return hub.push_model(self, *arguments, **options)
+
     def save_checkpoint(self, write: Callable[[], None]) -> None:
         args, folder = self.args, self._checkpoint_folder()
         if self._saved_step == self.state.global_step:  # writing it again would first delete it
@@ -179,6 +188,8 @@ class ManagedTrainer(CheckpointingTrainer):
                 checkpoints.write_manifest(folder, args, len(self.train_dataset))
                 checkpoints.rotate(args.output_dir, args.save_total_limit, self.state.best_model_checkpoint)
                 checkpoints.link_best(args.output_dir, self.state.best_model_checkpoint)
+                if args.push_to_hub and not isinstance(self._stop, preemption.Preempted):  # which has no time for it
+                    hub.push_checkpoint(self, folder)
         self.accelerator.wait_for_everyone()
         self._checkpoint, self._saved_step = None, self.state.global_step
 
@@ -196,7 +207,8 @@ class ManagedTrainer(CheckpointingTrainer):
             write_config(self.files.folder, args.recorded())
             checkpoints.link_best(args.output_dir, self.state.best_model_checkpoint)
             if "swanlab" in (args.report_to or ()):
-                self.swanlab = SwanLabLog(args.output_dir, args.run_name, args.recorded(), self.state.global_step > 0)
+                resumed, secret = self.state.global_step > 0, hub.on_command_line(args.hub_token)
+                self.swanlab = SwanLabLog(args.output_dir, args.run_name, args.recorded(), resumed, secret)
 
     def guard_update(self) -> None:
         """Drop an update whose gradient is not finite. DeepSpeed has by now done the same, and fp16's scaler will."""

@@ -7,7 +7,7 @@ from transformers import Trainer
 
 
 class CheckpointingTrainer(Trainer):
-    """Lets a subclass wrap the writing of a checkpoint, and leaves deleting old ones to it."""
+    """Lets a subclass wrap the writing of a checkpoint, and leaves deleting old ones and uploading to it."""
 
     def save_checkpoint(self, write: Callable[[], None]) -> None:
         write()
@@ -16,9 +16,11 @@ class CheckpointingTrainer(Trainer):
         def write() -> None:
             # Trainer would delete old checkpoints while other ranks are still writing the new one.
             limit, self.args.save_total_limit = self.args.save_total_limit, None
+            # It would also upload the whole output folder; see hub.py.
+            push, self.args.push_to_hub = self.args.push_to_hub, False
             try:
                 Trainer._save_checkpoint(self, model, trial)
             finally:
-                self.args.save_total_limit = limit
+                self.args.save_total_limit, self.args.push_to_hub = limit, push
 
         self.save_checkpoint(write)

@@ -6,7 +6,7 @@ from typing import Any
 from peft import PeftModel
 
 from open_r1_video.runs.files import write_config
-from open_r1_video.trainer import zero
+from open_r1_video.trainer import hub, zero
 from open_r1_video.trainer.checkpoints import ADAPTER_FOLDER
 from open_r1_video.trainer.config import RunConfig
 from open_r1_video.trainer.replica import Replica
@@ -29,6 +29,7 @@ def save_model(folder: Path, model: Any, replica: Replica, processor: Any, args:
             replica.load()
             model = replica.model
         if args.should_save:
+            hub.set_aside_adapter(folder)
             with zero.unsharded(args):
                 # Trainer resumes by the names in memory, and silently ignores a checkpoint's older ones.
                 model.save_pretrained(folder, save_original_format=not checkpoint)

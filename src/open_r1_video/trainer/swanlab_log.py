@@ -15,7 +15,16 @@ _DEFAULT_PROJECT = "open-r1-video"
 
 
 class SwanLabLog:
-    def __init__(self, output_dir: str, name: str | None, settings: Mapping[str, Any], resumed: bool) -> None:
+    def __init__(
+        self,
+        output_dir: str,
+        name: str | None,
+        settings: Mapping[str, Any],
+        resumed: bool,
+        secret_command: bool = False,
+    ) -> None:
+        """With `secret_command`, SwanLab does not record the command line."""
+        self._secret_command = secret_command
         self._run: Any = None
         self._warned = False
         with self._tolerating("start"):
@@ -51,25 +60,29 @@ class SwanLabLog:
         if project := os.environ.pop("SWANLAB_PROJECT", None):
             os.environ.setdefault("SWANLAB_PROJ_NAME", project)
         import swanlab
+        from swanlab.sdk.internal.settings import create_settings
 
-        mode = os.environ.get("SWANLAB_MODE", "online").lower().replace("cloud", "online")
-        keyless = mode == "online" and not swanlab.Settings().api_key
+        chosen = create_settings()  # as `init` reads them; `swanlab.Settings()` would miss `merge_settings`
+        mode = chosen.mode
+        keyless = mode == "online" and not chosen.api_key
         if keyless:
             mode = "local" if importlib.util.find_spec("swanboard") else "offline"
         log_dir = os.environ.get("SWANLAB_LOG_DIR") or str(folder / "swanlog")
         id_file = folder / _ID_FILE
         earlier = id_file.read_text(encoding="utf-8").strip() if resumed and id_file.is_file() else None
-        run_mode: Any = mode
+        chosen.merge_settings({"interactive": False})
+        if self._secret_command:
+            chosen.merge_settings({"probe": {"runtime": False}})
         self._run = swanlab.init(
             project=os.environ.get("SWANLAB_PROJ_NAME") or _DEFAULT_PROJECT,
             name=name or os.environ.get("SWANLAB_EXP_NAME") or folder.name,
-            mode=run_mode,
+            mode=mode,
             log_dir=log_dir,
             config=dict(settings),
             id=earlier,
             resume="allow" if earlier else None,
             reinit=True,
-            settings=swanlab.Settings(interactive=False),
+            settings=chosen,
         )
         id_file.write_text(self._run.id, encoding="utf-8")
         why = "No SwanLab key was found, so it logs" if keyless else "SwanLab logs"
