@@ -49,6 +49,10 @@ class Sample:
     category: str = ""
     reply: str | None = ""  # as in `Question`
     targets: tuple[str, ...] = ()  # for SFT, the replies to its last user turns
+    references: tuple[str, ...] = ()  # every accepted answer; `answer` is the first
+    spans: tuple[Span, ...] = ()  # where the answer is in the video, in seconds: the truth for temporal grounding
+    duration: float | None = None  # the video's length in seconds, where the row gives it
+    source: str = ""  # the name of its file or dataset in a mixture
 
     @property
     def has_context(self) -> bool:
@@ -136,6 +140,7 @@ class RowReader:
         given = named.get(self._context_key)
         if is_prebuilt:
             self._find_answer(sample, named.get("answer"), given)
+        sample.references = (sample.answer,) if sample.answer else ()
         if named.get("conversations") or moments or (given is None and question.form != "prebuilt prompt"):
             sample.context = self.annotated_context(sample.answer, sample.options, moments, question.reasoning)
             if config.include_temporal_video and sample.video:
