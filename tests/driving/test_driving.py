@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import three_pass
 from support.clips import ROOT, write_rows
-from support.driving import arc, scene_row, uneven_scenes, write_turn
+from support.driving import arc, scene_row, smooth_adaptors, uneven_scenes, write_turn
 from support.ranks import SEQUENTIAL, engine, launch
 from support.runs import (
     DRIVE_SETTINGS,
@@ -282,9 +282,10 @@ def test_two_ranks_give_one_processs_result(tiny, media, tmp_path):
         for name, design, lora in choices
     }
     resumed = {"model": tiny(), "media": media, "stop_at": 1, "save_strategy": "steps", "save_steps": 1}
-    launch({folder: {**case, **resumed} for folder, case in cases.items()}, tmp_path)
+    launch({folder: {**case, **resumed, "smooth": True} for folder, case in cases.items()}, tmp_path)
     for folder, case in cases.items():
-        alone = train(tiny(), uneven_scenes(), media, folder / "alone", **{**case, **SEQUENTIAL, "deepspeed": None})
+        with smooth_adaptors():
+            alone = train(tiny(), uneven_scenes(), media, folder / "alone", **{**case, **SEQUENTIAL, "deepspeed": None})
         alone.save_model()
         assert largest_change(saved_weights(tiny()), all_weights(folder)) > 1e-4
         assert_same_weights(all_weights(folder), all_weights(folder / "alone"), 2e-5)

@@ -2,8 +2,10 @@
 
 import gzip
 import json
+from unittest import mock
 
 import numpy as np
+import torch.nn.functional as F
 from PIL import Image
 
 from open_r1_video.driving.geometry import TIMES
@@ -38,6 +40,20 @@ def uneven_scenes():
     rows[2]["target_points"] = arc([5, 10, 15], 30)
     rows[5]["image"] = rows[6]["image"] = "broken.mp4"
     return rows
+
+
+def smooth_adaptors():
+    """A context in which the adaptors' gradients are continuous, for comparing runs that round differently.
+
+    Two ranks sum gradients in another order than one process, so after a step their weights differ in the last bits.
+    On some CPUs that moves one of the route ResNet's activations across ReLU's zero, which switches its whole gradient
+    on or off. A max pool can jump likewise. With SiLU and an average pool, a rounding error stays a rounding error.
+    """
+
+    def average_pool(pictures, size, stride, padding, *_, **__):
+        return F.avg_pool2d(pictures, size, stride, padding)
+
+    return mock.patch.multiple(F, relu=F.silu, max_pool2d=average_pool)
 
 
 def write_json(path, value):

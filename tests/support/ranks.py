@@ -1,5 +1,6 @@
 """Many short runs in one launch of several ranks, as starting the ranks costs more than a run."""
 
+import contextlib
 import json
 import math
 import sys
@@ -13,7 +14,7 @@ from transformers import TrainerCallback
 from open_r1_video.errors import UserError
 from open_r1_video.trainer import zero
 from support.clips import ROOT, r2_row, unlike_rows
-from support.driving import uneven_scenes
+from support.driving import smooth_adaptors, uneven_scenes
 from support.runs import StopAt, deepspeed_command, make_trainer, run
 
 SEQUENTIAL = {"train_sampling_strategy": "sequential", "rows_per_step": 4, "log_rollouts": 8}
@@ -32,7 +33,7 @@ def engine(name):
 
 
 def launch(cases, folder, ranks=2, timeout=500):
-    """`cases` maps an output folder to the keyword arguments of `run_case`."""
+    """`cases` maps an output folder to the keyword arguments of `run_case`, and `smooth` for `smooth_adaptors`."""
     file = Path(folder, "cases.json")
     file.write_text(json.dumps({str(output): case for output, case in cases.items()}, default=str))
     run(
@@ -84,7 +85,8 @@ def run_case(output, model, media, stop_at=None, poison=False, **settings):
 if __name__ == "__main__":
     for output, case in json.loads(Path(sys.argv[-1]).read_text()).items():
         try:
-            run_case(output, **case)
+            with smooth_adaptors() if case.pop("smooth", False) else contextlib.nullcontext():
+                run_case(output, **case)
         except Exception:
             traceback.print_exc()
             sys.exit(f"the case {output} failed: {case}")
