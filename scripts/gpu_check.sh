@@ -1,17 +1,29 @@
 #!/usr/bin/env bash
-# On a machine with a GPU: the preflight check, the GPU tests and the benchmarks that use a GPU.
+# Check this project on a GPU, in stages that need no network: bash scripts/gpu_check.sh [STAGE...] [flags]
+# --help lists the stages, and --rehearse runs them on a CPU.
+# It uses VENV if that is set. Otherwise it takes .venv or the python3 on the PATH, whichever first has the packages,
+# and sets up .venv if neither has.
 set -euo pipefail
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
-if [[ -z ${VENV:-} ]]; then
-    bash scripts/setup.sh --dev
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+has_packages() {
+    command -v "$1" >/dev/null && "$1" - <<'PYTHON'
+import importlib.util, sys
+needed = "torch", "transformers", "accelerate", "peft", "deepspeed", "datasets", "av", "psutil", "pytest"
+if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+    sys.exit(f"{sys.executable} lacks {', '.join(missing)}")
+PYTHON
+}
+
+python=${VENV:-$ROOT/.venv}/bin/python
+if ! has_packages "$python"; then
+    if [[ -n ${VENV:-} ]]; then
+        echo "error: VENV=$VENV has no Python with the packages that this check needs" >&2
+        exit 1
+    elif has_packages python3; then
+        python=python3
+    else
+        bash "$ROOT/scripts/setup.sh" --dev
+    fi
 fi
-python=${VENV:-.venv}/bin/python
-if ! "$python" -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
-    echo "error: torch sees no GPU" >&2
-    exit 1
-fi
-bash scripts/preflight.sh
-"$python" -m pytest -m gpu --numprocesses 4
-"$python" benchmarks/vocabulary_cost.py
-"$python" benchmarks/patch_embedding.py
-"$python" benchmarks/speed.py
+exec "$python" "$ROOT/benchmarks/gpu_check.py" "$@"

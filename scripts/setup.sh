@@ -2,7 +2,16 @@
 # Make .venv from requirements.txt and install this package in it. --drive adds the driving demo's simulator, and
 # --dev that and the test tools.
 # It does nothing when the requirements have not changed. PYTHON chooses the interpreter.
+# WHEELS names a folder of wheels to install from, with no network; docs/clusters.md says how to fill it.
 set -euo pipefail
+source_options=()
+if [[ -n ${WHEELS:-} ]]; then
+    if [[ ! -d $WHEELS ]]; then
+        echo "error: WHEELS=$WHEELS is not a folder" >&2
+        exit 1
+    fi
+    source_options=(--no-index --find-links "$(cd "$WHEELS" && pwd)")
+fi
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 install() {
@@ -10,7 +19,7 @@ install() {
     wanted="$PWD $(cat "$1" pyproject.toml | cksum)"
     [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
     echo "Installing $1 into .venv" >&2
-    .venv/bin/python -m pip install --quiet --requirement "$1" "${@:2}" >&2
+    .venv/bin/python -m pip install --quiet "${source_options[@]}" --requirement "$1" "${@:2}" >&2
     echo "$wanted" >"$stamp"
 }
 

@@ -1,5 +1,6 @@
 import functools
 import os
+from pathlib import Path
 
 # Before torch loads: tests run two at a time, on models too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -15,6 +16,35 @@ from support.clips import make_media
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+GPU_TESTS = Path(__file__).with_name("gpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="Run the GPU tests on the CPU, to check their plumbing.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only tests/gpu, as a GPU node may lack the other tests' packages."""
+    only_gpu = config.option.markexpr.split() == ["gpu"]
+    return True if only_gpu and not collection_path.is_relative_to(GPU_TESTS) else None
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.is_relative_to(GPU_TESTS):
+            item.add_marker("gpu")
+        elif item.get_closest_marker("gpu"):
+            raise pytest.UsageError(f"{item.nodeid} must be in tests/gpu, where `-m gpu` looks")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not item.config.getoption("rehearse"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
 
 
 @pytest.fixture(scope="session")

@@ -117,8 +117,16 @@ def free_port():
 
 
 def deepspeed_command(ranks=2):
-    launcher = str(Path(sys.executable).with_name("deepspeed"))
-    return [launcher, "--num_gpus", str(ranks), "--master_port", str(free_port())]
+    """The `deepspeed` command, as a module: its script is not always installed beside Python."""
+    return [
+        sys.executable,
+        "-m",
+        "deepspeed.launcher.runner",
+        "--num_gpus",
+        str(ranks),
+        "--master_port",
+        str(free_port()),
+    ]
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 """What only a GPU can show. `bash scripts/gpu_check.sh` runs these."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from support.bench import Bench
@@ -19,7 +22,15 @@ from support.tiny import FAMILIES
 
 from open_r1_video.generation.graphs import Pace, Replayer
 
-pytestmark = [pytest.mark.gpu, pytest.mark.slow, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = pytest.mark.slow
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the CPU only with --rehearse
+
+
+@pytest.fixture(autouse=True)
+def restored_environment():
+    """A CPU trainer in this process sets DS_ACCELERATOR=cpu, which would keep later tests' runs off the GPU."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture
@@ -47,8 +58,8 @@ def test_in_fp32_a_gpu_gives_the_cpus_update(trained, family):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cuda_graphs_give_the_tokens_of_plain_decoding(tiny, media, tmp_path, family):
     bench, rows = Bench(tiny(family), unlike_rows(), media, tmp_path), [*range(6)] * 3
-    bench.model.cuda()
-    bench.features = {visual: features.cuda() for visual, features in bench.features.items()}
+    bench.model.to(DEVICE)
+    bench.features = {visual: features.to(DEVICE) for visual, features in bench.features.items()}
     for stops in (None, []):  # rows that leave, and a cache that grows past one width
         assert bench.roll_out(rows, 300, stops) == bench.roll_out(rows, 300, stops, pace=Pace())
     assert not Replayer.failed
@@ -60,7 +71,7 @@ def test_bf16_under_deepspeed_is_close_to_fp32(trained, engine):
     settings = {"teacher": "ema", "optim": "adamw_torch", "learning_rate": 1e-3, "max_completion_length": 1}
     fast = {"bf16": True, "attn_implementation": "flash_attention_2", "deepspeed": f"ds_configs/{engine}.json"}
     half, full = (
-        trained("half", ranks=min(torch.cuda.device_count(), 2), **settings, **fast),
+        trained("half", ranks=1 if torch.cuda.device_count() < 2 else 2, **settings, **fast),
         trained("full", **settings),
     )
     assert metrics(half)[0]["loss"] == pytest.approx(metrics(full)[0]["loss"], rel=0.1)
