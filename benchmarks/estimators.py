@@ -13,12 +13,14 @@ import torch
 
 from open_r1_video.data.synthetic import write_ball_task
 from open_r1_video.demo import MODEL
+from open_r1_video.engine.weights import STUDENT
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws, scaled_logits
-from open_r1_video.models.examples import Example
+from open_r1_video.losses.divergences import estimate, terms
+from open_r1_video.models.example_builder import Example
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
+from open_r1_video.settings.distillation import Objective
 from open_r1_video.trainer import SDPOConfig, SDPOTrainer
-from open_r1_video.trainer.divergences import Objective, estimate, terms
 
 KS = (1, 2, 5, 20, 100, 1000)
 
@@ -27,15 +29,14 @@ KS = (1, 2, 5, 20, 100, 1000)
 def distributions(args: SDPOConfig) -> list[torch.Tensor]:
     """The student's and the teacher's `[positions, vocab]` log-probabilities."""
     trainer = SDPOTrainer(args.model_name_or_path, args)
-    trainer.replica.load()
-    model, family, limit = trainer.replica.model, trainer.family, args.max_completion_length
+    model, family, limit = trainer.weights.use(STUDENT).model, trainer.family, args.max_completion_length
     sides: tuple[list[torch.Tensor], ...] = ([], [])
     for example in filter(lambda each: isinstance(each, Example), map(trainer.builder, trainer.train_dataset.samples)):
         features = encode_frozen(model, family, example.teacher.visuals, example.pixels)
         prompts = [Tokens.of(prompt, model, family) for prompt in (example.student, example.teacher)]
         draws = [rollout_draws(args.seed, 0, example.origin.number, 0, limit)]
         reply = roll_out(
-            model, family, prompts[:1], features, max_new_tokens=limit, stop_ids=trainer.stop_ids, draws=draws
+            model, family, prompts[:1], features, max_new_tokens=limit, stop_ids=trainer.step.stop_ids, draws=draws
         )
         for side, prompt in zip(sides, prompts, strict=True):
             states = completion_states(model, family, [prompt], reply, features)

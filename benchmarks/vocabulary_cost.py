@@ -10,9 +10,10 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from race.meter import now, peak_bytes
 
+from open_r1_video.losses.chunked import chunked_loss
+from open_r1_video.losses.terms import DivergenceTerm, Scores
 from open_r1_video.models.loading import default_device
-from open_r1_video.trainer.chunked_loss import DivergenceTerm, chunked_loss
-from open_r1_video.trainer.divergences import METHODS, Objective
+from open_r1_video.settings.distillation import METHODS, Objective
 
 VOCAB = 151_936
 
@@ -35,8 +36,8 @@ def measure(way: str, positions: int, width: int) -> tuple[float, int]:
             log_m = torch.logaddexp(log_p, log_q) - torch.tensor(2.0).log()
             loss = (log_p.exp() * (log_p - log_m) + log_q.exp() * (log_q - log_m)).sum() / 2
         else:
-            term = DivergenceTerm(teacher[:count], weight.detach(), tokens[:count], Objective(divergence_method=way))
-            loss = chunked_loss(hidden[:count], weight, [(term, 1.0)], weight.dtype)
+            term = DivergenceTerm(Scores(teacher[:count], weight.detach()), Objective(divergence_method=way))
+            loss = chunked_loss(Scores(hidden[:count], weight), tokens[:count], [term], weight.dtype).total
         loss.backward()
     gradient = weight.numel() * (weight.dtype.itemsize if way == "plain" else 4)  # chunks add theirs up in fp32
     return now() - began, peak_bytes() - before - gradient

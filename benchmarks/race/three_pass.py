@@ -10,9 +10,9 @@ from support.three_pass import js_divergence, placeholders, processor_inputs
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 
-from open_r1_video.models.examples import ExampleBuilder, Examples
+from open_r1_video.models.example_builder import Examples
 from open_r1_video.models.loading import choose_attention, load_family, load_model
-from open_r1_video.trainer.run_data import run_data
+from open_r1_video.trainer import SDPOTrainer
 from race.meter import Meter
 from race.ours import settings
 
@@ -67,7 +67,7 @@ def main(job: dict[str, Any]) -> None:
         model.disable_input_require_grads()  # or the frozen tower would get a backward pass
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, args.learning_rate, fused=True)
-    examples = Examples(run_data(args)[0].samples, ExampleBuilder(family, args, args))
+    examples = Examples(SDPOTrainer.load_data(args)[0].samples, SDPOTrainer.make_builder(args, family))
     batches = iter(DataLoader(examples, job["batch"], collate_fn=list, num_workers=args.dataloader_num_workers))
     meter.on_train_begin(optimizer=optimizer)
     for _ in range(job["steps"]):

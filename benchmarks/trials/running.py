@@ -9,8 +9,8 @@ from transformers import TrainerCallback
 
 from open_r1_video import cli
 from open_r1_video.data.dataset import SampleSet
-from open_r1_video.trainer import checkpoints
-from open_r1_video.trainer.base import VideoTrainer
+from open_r1_video.engine import checkpoints
+from open_r1_video.engine.trainer import VideoTrainer
 from trials import small_model
 from trials.curves import levels_off
 from trials.jobs import Job, write_whole

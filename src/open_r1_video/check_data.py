@@ -21,6 +21,7 @@ from open_r1_video.errors import UserError, require_at_least, require_positive
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.fields import listed, setting
 from open_r1_video.settings.prompts import DEFAULT_TIMEOUT
+from open_r1_video.teacher.sections import render_annotations
 
 _LOPSIDED = 0.25  # above the share that a letter would have by chance
 
@@ -118,7 +119,9 @@ def export(samples: Sequence[Sample], args: CheckConfig, folders: dict[str | Non
     keep = not others and (args.video_base_dir or args.skip_videos or target.absolute().parent == Path(here))
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        write_lines(target, (plain_row(sample, here if keep else None) for sample in samples))
+        write_lines(
+            target, (plain_row(sample, here if keep else None, render_annotations(sample)) for sample in samples)
+        )
     except OSError as error:
         raise UserError(f"cannot write --export {target}: {error.strerror}") from None
     print(f"Wrote {len(samples)} rows to {target}" + (f"; their media paths start at {here}" if keep else ""))

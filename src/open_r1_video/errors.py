@@ -50,3 +50,9 @@ def require_positive(settings: object, *names: str) -> None:
         value = getattr(settings, name)
         if not 0 < value < float("inf"):
             raise UserError(f"--{name} must be a number above 0, not {value}")
+
+
+def require_share(settings: object, *names: str) -> None:
+    for name in names:
+        if not 0 <= getattr(settings, name) < 1:
+            raise UserError(f"--{name} must be at least 0 and below 1, not {getattr(settings, name)}")

@@ -8,11 +8,27 @@ if not __package__:  # run by path: import the package, and keep its modules fro
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from open_r1_video import cli
-from open_r1_video.trainer import GRPOTrainer, command
+from open_r1_video.engine import command
+from open_r1_video.trainer.grpo_trainer import GRPOConfig, GRPOTrainer
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    command.train(GRPOTrainer, argv, __doc__)
+    args = command.parse(GRPOConfig, argv, __doc__)
+    rows, held_out = GRPOTrainer.load_data(args)
+    family = command.announce(GRPOTrainer, args, rows, held_out)
+    if args.dry_run:
+        return
+    with command.running(args):
+        trainer = GRPOTrainer(
+            str(args.model_name_or_path),
+            args=args,
+            train_dataset=rows,
+            eval_dataset=held_out,
+            processing_class=family.processor,
+        )
+        trainer.train()
+        trainer.save_model()
+    command.finish(trainer)
 
 
 if __name__ == "__main__":

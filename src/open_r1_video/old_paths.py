@@ -35,9 +35,40 @@ MOVED = {
     "models.prefix": "generation.prefix",
     "models.rollout": "generation.sampler",
     "models.sampling": "generation.sampling",
+    "trainer.base": "engine.trainer",
+    "trainer.checkpoints": "engine.checkpoints",
+    "trainer.command": "engine.command",
+    "trainer.divergences": "losses.divergences",
+    "trainer.dry_run": "engine.dry_run",
+    "trainer.evaluation": "engine.evaluation",
+    "trainer.failures": "engine.failures",
+    "trainer.health": "runs.health",
+    "trainer.loader": "engine.loader",
+    "trainer.memory": "engine.memory",
+    "trainer.model_setup": "engine.model_setup",
+    "trainer.policy_loss": "losses.policy",
+    "trainer.preemption": "engine.preemption",
+    "trainer.progress": "runs.progress",
+    "trainer.recompute": "engine.recompute",
+    "trainer.replica": "engine.replica",
+    "trainer.run_data": "engine.run_data",
+    "trainer.saving": "engine.saving",
+    "trainer.step_log": "runs.step_log",
+    "trainer.swanlab_log": "runs.swanlab_log",
+    "trainer.zero": "engine.zero",
 }
 # A module that was split up, or whose names changed: where they are now, as for `forward_names`.
-SPLIT: dict[str, tuple[str, ...]] = {}
+SPLIT = {
+    "models.examples": ("ExampleBuilder=teacher.prompts:TeacherExampleBuilder", "models.example_builder"),
+    "trainer.chunked_loss": ("losses.chunked", "losses.terms"),
+    "trainer.config": ("engine.arguments",),
+    "trainer.distillation": ("teacher.teacher",),
+    "trainer.method_configs": ("trainer", "settings.distillation"),
+    "trainer.rollout_log": ("ALTERNATIVES=runs.rollout_results:TOP_TOKENS", "runs.rollout_results"),
+    "trainer.rollouts": ("generation.rollout",),
+    "trainer.scoring": ("Scores=engine.rewards:RewardValues", "engine.rewards"),
+    "trainer.teachers": ("TeacherWeights=engine.weight_copy:WeightCopy",),
+}
 
 
 def forward_names(*places: str) -> Callable[[str], object]:

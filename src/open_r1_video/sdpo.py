@@ -8,11 +8,27 @@ if not __package__:  # run by path: import the package, and keep its modules fro
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from open_r1_video import cli
-from open_r1_video.trainer import SDPOTrainer, command
+from open_r1_video.engine import command
+from open_r1_video.trainer.sdpo_trainer import SDPOConfig, SDPOTrainer
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    command.train(SDPOTrainer, argv, __doc__)
+    args = command.parse(SDPOConfig, argv, __doc__)
+    rows, held_out = SDPOTrainer.load_data(args)
+    family = command.announce(SDPOTrainer, args, rows, held_out)
+    if args.dry_run:
+        return
+    with command.running(args):
+        trainer = SDPOTrainer(
+            str(args.model_name_or_path),
+            args=args,
+            train_dataset=rows,
+            eval_dataset=held_out,
+            processing_class=family.processor,
+        )
+        trainer.train()
+        trainer.save_model()
+    command.finish(trainer)
 
 
 if __name__ == "__main__":

@@ -4,21 +4,26 @@ import importlib
 import importlib.util
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from open_r1_video.errors import UserError, one_line
 
 
-def load_function(given: str, flag: str) -> Any:
-    """From `package.module:function` or `path/to/file.py:function`."""
+def load_object(given: str, flag: str, kind: str = "name") -> object:
+    """From `package.module:name` or `path/to/file.py:name`."""
     place, _, name = given.rpartition(":")
     if not place:
-        raise UserError(f"{flag} must be file.py:function or module:function, not {given!r}")
+        raise UserError(f"{flag} must be file.py:{kind} or module:{kind}, not {given!r}")
     try:
-        function = getattr(_import(place), name)
+        return getattr(_import(place), name)
     except Exception as error:
         raise UserError(f"cannot load {flag} {given}: {one_line(error)}") from error
+
+
+def load_function(given: str, flag: str) -> Callable[..., Any]:
+    function = load_object(given, flag, "function")
     if not callable(function):
         raise UserError(f"{flag} {given} is not a function")
     return function

@@ -16,9 +16,10 @@ from transformers import AutoProcessor
 
 from open_r1_video import cli, preflight, sdpo
 from open_r1_video.config_files import read_config
+from open_r1_video.engine import memory
 from open_r1_video.errors import UserError
 from open_r1_video.models.qwen import Qwen3VL
-from open_r1_video.trainer import SDPOConfig, memory
+from open_r1_video.trainer import SDPOConfig
 
 
 def recipe(name, gpus, *extra):
@@ -32,7 +33,7 @@ def test_recipes_take_32_rows_a_step_on_any_number_of_gpus(name, tmp_path, monke
     for gpus in (1, 3, 8, 64):
         args = recipe(name, gpus)
         width = gpus * args.per_device_train_batch_size
-        assert (args.step_rows, args.teacher, args.planned_zero["stage"] > 1) == (32, "frozen", True)
+        assert (args.step_rows, args.teacher, args.plan.zero["stage"] > 1) == (32, "frozen", True)
         assert 32 <= args.gradient_accumulation_steps * width < 32 + width
 
 

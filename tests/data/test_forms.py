@@ -26,6 +26,7 @@ from open_r1_video.data.samples import RowReader
 from open_r1_video.data.sources import open_sources
 from open_r1_video.errors import RowError, UserError
 from open_r1_video.settings.data import DataConfig
+from open_r1_video.teacher.sections import render_annotations
 
 QUESTION, OPTIONS = "Où est le café, déjà?", ["A dog", "B. Obama, né là", 'the "left" one']
 ASKED = f"{QUESTION}\nA. {OPTIONS[0]}\nB. {OPTIONS[1]}\nC. {OPTIONS[2]}"
@@ -84,7 +85,7 @@ def test_every_form_gives_the_same_sample_and_so_does_its_export(form, row):
     data = load([row])
     assert_plain(data)
     assert data.samples[0].form == form
-    exported = plain_row(data.samples[0], "/clips")
+    exported = plain_row(data.samples[0], "/clips", render_annotations(data.samples[0]))
     expected = {**PLAIN, "options": dict(zip("ABC", OPTIONS, strict=True)), "reasoning": "", "temporal_grounding": {}}
     assert {name: exported[name] for name in expected} == expected
     assert_plain(load([exported]))

@@ -15,6 +15,7 @@ from open_r1_video.data.dataset import load_samples
 from open_r1_video.data.formats.files import number_rows, read_rows
 from open_r1_video.data.samples import RowReader
 from open_r1_video.errors import UserError
+from open_r1_video.teacher.sections import render_annotations
 from open_r1_video.trainer.teacher_context_builder import (
     TeacherContextBuilder,
     TeacherContextConfig,
@@ -145,7 +146,7 @@ def test_a_bad_row_is_skipped_with_its_cause(media, row, reason):
 def test_prebuilt_contexts(media, context, parts):
     [sample] = load([{"prompt": "Why?", "teacher_context": context}], media).samples
     assert outline(sample.turns[0].parts) == ["Why?"]
-    assert outline(sample.context.parts()) == parts
+    assert outline(render_annotations(sample)) == parts
 
 
 @pytest.mark.parametrize("content", ["Why?", [{"type": "video"}, "Why?"], [{"video": "short.mp4"}, {"text": "Why?"}]])

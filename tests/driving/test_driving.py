@@ -64,7 +64,7 @@ def unlike_scenes():
 
 def driving_model(folder, media, output, **settings):
     trainer = make_trainer(folder, unlike_scenes(), media, output, method="drive", **settings)
-    model, scenes = DrivingModel(trainer.student, trainer.builder), trainer.train_dataset.samples
+    model, scenes = DrivingModel(trainer.step.student, trainer.builder), trainer.train_dataset.samples
     asked = [tasks.driving(scene) for scene in scenes]
     if model.speaks:
         scenes = [*scenes, scenes[0], scenes[0]]
@@ -100,7 +100,7 @@ def test_the_loss_equals_that_of_the_backbones_own_forward(tiny, media, tmp_path
     trainer = make_trainer(tiny(family), unlike_scenes(), media, tmp_path, method="drive", learning_rate=0, **settings)
     with mock.patch.object(trainer.builder, "inputs", wraps=trainer.builder.inputs) as built:
         trainer.train()
-    backbone, processor = trainer.student.eval(), trainer.family.processor
+    backbone, processor = trainer.step.student.eval(), trainer.family.processor
     language, driving = backbone.adaptors.language, backbone.adaptors.driving
     text, route, speed = [], [], []
     for row in (trainer.builder.inputs(*call.args) for call in built.call_args_list):

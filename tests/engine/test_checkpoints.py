@@ -22,9 +22,9 @@ from support.runs import (
 from support.tiny import FAMILIES
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer
 
+from open_r1_video.engine import checkpoints
+from open_r1_video.engine.weight_copy import WeightCopy
 from open_r1_video.errors import UserError
-from open_r1_video.trainer import checkpoints
-from open_r1_video.trainer.teachers import TeacherWeights
 
 SAVING = {"save_strategy": "steps", "save_steps": 1}
 
@@ -100,14 +100,14 @@ def test_resuming_does_not_overwrite_later_or_foreign_checkpoints(tiny, media, t
 def test_a_failed_save_leaves_the_previous_checkpoint_whole(tiny, media, tmp_path, failing_save):
     settings = {"teacher": "ema", "save_total_limit": 1, **SAVING}
     whole = train(tiny(), unlike_rows(), media, tmp_path / "whole", **settings)
-    save = TeacherWeights.save
+    save = WeightCopy.save
 
     def full_disk(self, folder):
         if folder.name == f"checkpoint-{failing_save}":
             raise OSError(28, "No space left on device")
         save(self, folder)
 
-    with mock.patch.object(TeacherWeights, "save", full_disk), pytest.raises((OSError, UserError), match="No space"):
+    with mock.patch.object(WeightCopy, "save", full_disk), pytest.raises((OSError, UserError), match="No space"):
         train(tiny(), unlike_rows(), media, tmp_path / "run", **settings)
     assert bool(checkpoints.read_manifest(tmp_path / "run/checkpoint-2")) == (failing_save == 3)
     resumed = train(tiny(), unlike_rows(), media, tmp_path / "run", resume="auto", **settings)
@@ -149,4 +149,4 @@ def test_lora_reaches_the_tower_only_when_it_is_not_frozen(tiny, media, tmp_path
         before = {name: value for name, value in weights(trainer.model).items() if "vision_model" in name}
         trainer.train()
         assert (largest_change(before, weights(trainer.model)) == 0) == frozen
-        assert all("lora_" in name for name in trainer.teacher.weights.names.values())
+        assert all("lora_" in name for name in trainer.weights.copies["teacher"].names.values())

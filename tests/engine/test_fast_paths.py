@@ -1,5 +1,6 @@
 """Each way of saving time, against the way without it."""
 
+import gc
 import multiprocessing
 import os
 import shutil
@@ -34,19 +35,19 @@ from open_r1_video.data.media import decoder
 from open_r1_video.data.media.frame_cache import FrameCache
 from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media
+from open_r1_video.engine import memory
+from open_r1_video.engine.loader import RankBatches
 from open_r1_video.errors import UserError
 from open_r1_video.generation.graphs import Pace, Replayer
-from open_r1_video.generation.prefix import completion_states_after, shared_start
+from open_r1_video.generation.prefix import Prefix, completion_states_after, shared_start
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
-from open_r1_video.trainer import memory
-from open_r1_video.trainer.loader import RankBatches
 
 ROWS = [*range(6), 0, 2, 5]
 
 
 def counted_roll_outs():
-    return mock.patch("open_r1_video.trainer.on_policy.roll_out", wraps=roll_out)
+    return mock.patch("open_r1_video.engine.step.roll_out", wraps=roll_out)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -122,18 +123,18 @@ def test_going_on_from_the_rollouts_cache_equals_starting_anew(tiny, media, tmp_
 def test_only_a_live_teacher_skips_the_students_prompt(tiny, media, tmp_path, teacher, size, shares):
     rows = [r2_row(0), r2_row(1, "long.mp4")]
     trainer, lengths = make_trainer(tiny(), rows, media, tmp_path, teacher=teacher, rollout_batch_size=size or None), []
-    layer = trainer.family.decoder(trainer.replica.model).layers[0]
+    layer = trainer.family.decoder(trainer.weights.replica.model).layers[0]
     layer.register_forward_pre_hook(lambda module, inputs: lengths.append(inputs[0].shape[1]))
     trainer.train()
     assert (lengths[-1] < len(trainer.builder(trainer.train_dataset[0]).teacher.ids)) == shares
-    assert not trainer._prefixes
+    assert not [each for each in gc.get_objects() if type(each) is Prefix], "the rollouts' cache outlived its step"
 
 
 def test_the_rollout_batch_shrinks_to_the_free_memory(tiny, media, tmp_path):
     whole = train(tiny(), unlike_rows(), media, tmp_path / "whole", rows_per_step=6)
     longest = max(len(whole.builder(each).student.ids) for each in whole.train_dataset.samples)
     room = 4.5 * (longest + 12) * (2 * 2 * 16 * 4) / 0.7
-    with mock.patch("open_r1_video.trainer.on_policy.free_bytes", return_value=room), counted_roll_outs() as calls:
+    with mock.patch("open_r1_video.engine.step.free_bytes", return_value=room), counted_roll_outs() as calls:
         short = train(tiny(), unlike_rows(), media, tmp_path / "short", rows_per_step=6)
     assert [len(call.args[2]) for call in calls.call_args_list] == [3, 3]
     assert_same_weights(weights(short.model), weights(whole.model))
@@ -147,7 +148,7 @@ def test_only_the_layers_asked_for_run_twice(tiny, media, tmp_path, setting, fre
     trainer, calls = make_trainer(tiny(), [r2_row(0)], media, tmp_path / "some", recompute_layers=setting), []
     for number, layer in enumerate(trainer.family.decoder(trainer.model).layers):
         layer.self_attn.register_forward_hook(lambda *_, number=number: calls.append(number))
-    with mock.patch("open_r1_video.trainer.recompute.free_bytes", return_value=free):
+    with mock.patch("open_r1_video.engine.recompute.free_bytes", return_value=free):
         trainer.train()
     assert [calls.count(0), calls.count(1)] == expected
     assert_same_weights(weights(trainer.model), weights(plain.model), 0)
@@ -176,7 +177,7 @@ def test_the_size_of_a_layers_activations_is_not_underestimated(dtype, lora):
             model(input_ids=torch.zeros(1, tokens, dtype=torch.long), use_cache=False)
         sizes.append(sum(kept.values()))
     measured = (sizes[3] - sizes[2] - sizes[1] + sizes[0]) / 16
-    estimate = memory.layer_bytes(SimpleNamespace(config=config), SimpleNamespace(planned_dtype=dtype))
+    estimate = memory.layer_bytes(SimpleNamespace(config=config), SimpleNamespace(plan=SimpleNamespace(dtype=dtype)))
     assert measured <= estimate <= 1.6 * measured
 
 
@@ -186,7 +187,7 @@ def test_ranks_share_a_steps_rows_evenly_and_lose_none(costs, ranks, size, step_
         world_size=ranks,
         per_device_train_batch_size=size,
         step_rows=step_rows,
-        repeats=1,
+        workload=SimpleNamespace(repeats=1),
         dataloader_drop_last=False,
         seed=0,
         data_seed=None,

@@ -18,8 +18,8 @@ from transformers import AutoModelForImageTextToText
 
 from open_r1_video.driving.model import DrivingModel
 from open_r1_video.errors import UserError
+from open_r1_video.runs.swanlab_log import SwanLabLog
 from open_r1_video.trainer import GRPOConfig, SDPOConfig, SFTConfig
-from open_r1_video.trainer.swanlab_log import SwanLabLog
 
 TOKEN, PRIVATE = "hf_madeUpForThisTest", "Confidential"
 PUSH = {"push_to_hub": True, "hub_token": TOKEN, "hub_model_id": "me/model", "hub_always_push": True}
@@ -145,7 +145,7 @@ def test_settings_that_would_leak_are_refused(hub, tiny, media, tmp_path, monkey
         make_trainer(tiny(), ROWS, media, tmp_path, **PUSH, hub_private_repo=True)
     with pytest.raises(UserError, match="checkpoints hold replies"):
         GRPOConfig(**SETTINGS, **PUSH, hub_strategy="checkpoint", num_iterations=2)
-    monkeypatch.setattr("open_r1_video.trainer.config.get_available_reporting_integrations", lambda: ["wandb"])
+    monkeypatch.setattr("open_r1_video.engine.arguments.get_available_reporting_integrations", lambda: ["wandb"])
     monkeypatch.setenv("WANDB_LOG_MODEL", "end")
     with pytest.raises(UserError, match="WANDB_LOG_MODEL"):
         SDPOConfig(use_cpu=True, report_to="wandb", **PUSH)

@@ -28,9 +28,9 @@ from support.slurm import wait_for
 from transformers import TrainerCallback
 
 from open_r1_video import sdpo
+from open_r1_video.engine import checkpoints
+from open_r1_video.engine.preemption import Preempted
 from open_r1_video.errors import UserError
-from open_r1_video.trainer import checkpoints
-from open_r1_video.trainer.preemption import Preempted
 
 LONG = {**SETTINGS, "learning_rate": 0.05, "teacher": "ema", "rows_per_step": 4, "dataloader_num_workers": 1}
 
@@ -128,13 +128,13 @@ def test_a_kill_during_a_save_leaves_a_run_that_goes_on_with_other_ranks(inputs,
 FAILING_RANK = """
 import os
 from open_r1_video import cli, sdpo
-from open_r1_video.trainer import on_policy
+from open_r1_video.engine import step
 
 def fail(*arguments, **options):
     raise {error}
 
 if os.environ["RANK"] == "1":
-    on_policy.roll_out = fail
+    step.roll_out = fail
 cli.run(sdpo.main)
 """
 

@@ -37,10 +37,10 @@ def test_without_context_a_live_teacher_teaches_nothing(tiny, media, tmp_path, f
 def test_the_teacher_sees_the_clip(tiny, media, tmp_path, family):
     trainer = make_trainer(tiny(family), [r2_row(0, "short.mp4"), r2_row(1, "other.mp4")], media, tmp_path)
     states = []
-    with mock.patch("open_r1_video.trainer.on_policy.roll_out", return_value=[[5, 6]]):
+    with mock.patch("open_r1_video.engine.step.roll_out", return_value=[[5, 6]]):
         for each in trainer.train_dataset.samples:
-            [inputs], _ = trainer.prepare_step([[trainer.builder(each)]])
-            states.append(inputs.divergence.teacher_hidden)
+            [batch] = trainer.prepare_step([trainer.builder(each)], 1).micro_batches
+            states.append(batch.teacher_scores.hidden)
     assert (states[0] - states[1]).abs().max() > 1e-2
 
 
@@ -98,7 +98,7 @@ def test_checkpointing_leaves_rollouts_their_cache_and_an_exception_leaves_the_m
     train(tiny(), unlike_rows(), media, tmp_path / "off", gradient_checkpointing=False)
     trainer = make_trainer(tiny(), unlike_rows(), media, tmp_path / "on", gradient_checkpointing=True)
     calls = []
-    layer = trainer.family.decoder(trainer.replica.model).layers[0]
+    layer = trainer.family.decoder(trainer.weights.replica.model).layers[0]
     layer.register_forward_pre_hook(lambda module, inputs: calls.append((module.training, inputs[0].shape[1])))
     trainer.train()
     assert [x["completion_ids"] for x in rollouts(tmp_path / "on")] == [
@@ -109,7 +109,7 @@ def test_checkpointing_leaves_rollouts_their_cache_and_an_exception_leaves_the_m
 
     example = trainer.builder(trainer.train_dataset[0])
     with mock.patch.object(sampler, "sample", side_effect=RuntimeError("boom")), pytest.raises(RuntimeError):
-        trainer.prepare_step([[example]])
+        trainer.prepare_step([example], 1)
     assert trainer.model.training
     assert trainer.model.is_activation_checkpointing
     assert torch.is_grad_enabled()
@@ -188,7 +188,7 @@ def test_each_video_is_decoded_once_and_each_picture_encoded_once(tiny, media, t
 
 
 def test_all_of_a_steps_rollouts_share_one_batch(tiny, media, tmp_path):
-    with mock.patch("open_r1_video.trainer.on_policy.roll_out", wraps=roll_out) as calls:
+    with mock.patch("open_r1_video.engine.step.roll_out", wraps=roll_out) as calls:
         train(tiny(), unlike_rows(), media, tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4)
     assert [len(call.args[2]) for call in calls.call_args_list] == [4, 2]
 
@@ -196,12 +196,12 @@ def test_all_of_a_steps_rollouts_share_one_batch(tiny, media, tmp_path):
 @pytest.mark.parametrize("given_loaded", [False, True])
 def test_bf16_keeps_fp32_master_weights_so_that_tiny_steps_count(tiny, media, tmp_path, given_loaded):
     model = AutoModelForImageTextToText.from_pretrained(tiny(), dtype=torch.bfloat16) if given_loaded else tiny()
-    with mock.patch("open_r1_video.trainer.config.supports_bf16", return_value=True):
+    with mock.patch("open_r1_video.engine.plan.supports_bf16", return_value=True):
         trainer = make_trainer(
             model, unlike_rows(), media, tmp_path, bf16=True, optim="adamw_torch", learning_rate=2e-6
         )
     name = "model.language_model.layers.0.mlp.up_proj.weight"
     before = weights(trainer.model)[name]
     trainer.train()
-    assert trainer.replica.model.dtype == torch.bfloat16
+    assert trainer.weights.replica.model.dtype == torch.bfloat16
     assert (weights(trainer.model)[name] != before).float().mean() > 0.95

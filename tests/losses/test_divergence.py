@@ -10,9 +10,10 @@ from support import three_pass
 from support.plain_losses import plain_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from open_r1_video.losses.chunked import _PIECE_ENTRIES, chunked_loss
+from open_r1_video.losses.terms import DivergenceTerm, Scores
+from open_r1_video.settings.distillation import DIVERGENCES, METHODS, Objective
 from open_r1_video.trainer import compute_js_divergence
-from open_r1_video.trainer.chunked_loss import _PIECE_ENTRIES, DivergenceTerm, chunked_loss
-from open_r1_video.trainer.divergences import DIVERGENCES, METHODS, Objective
 
 seeds = st.integers(0, 2**31)
 scales = st.sampled_from([1e-3, 1.0, 10.0, 300.0])
@@ -25,9 +26,16 @@ objectives = st.builds(
 ) | st.builds(Objective, divergence=st.sampled_from(DIVERGENCES), divergence_clip=st.just(0.1))
 
 
-def chunked_divergence(hidden, weight, *teacher, alternatives=0, **options):
-    term = DivergenceTerm(*teacher, alternatives)
-    return chunked_loss(hidden, weight, [(term, 1.0)], torch.float32, **options), term.positions()
+def chunked_divergence(hidden, weight, teacher_hidden, teacher_weight, tokens, objective, top_tokens=0, **options):
+    """The total, and the metrics with each position's loss among them."""
+    divergence = DivergenceTerm(Scores(teacher_hidden, teacher_weight), objective, top_tokens=top_tokens)
+
+    def term(piece):
+        value = divergence(piece)
+        return value._replace(metrics={"loss": value.loss, **value.metrics})
+
+    term.weight = 1.0
+    return chunked_loss(Scores(hidden, weight), tokens, [term], torch.float32, **options)
 
 
 def randn(seed, *shapes):
@@ -82,16 +90,17 @@ def test_chunks_equal_the_plain_loss(seed, chunk, positions, temperature, masked
     logits = hidden @ weight.T, teacher_hidden @ teacher_weight.T
     log_p, log_q = ((each[:, masked:].double() / temperature).log_softmax(-1) for each in logits)
     tokens = torch.multinomial(log_p.exp(), 1, generator=torch.Generator().manual_seed(seed))[:, 0]
-    options = {"temperature": temperature, "banned": range(masked), "chunk_size": chunk, "alternatives": 2}
+    options = {"temperature": temperature, "banned": range(masked), "chunk_size": chunk, "top_tokens": 2}
     with mock.patch.dict(_PIECE_ENTRIES, cpu=3 * 20):
-        total, found = chunked_divergence(
+        total, metrics = chunked_divergence(
             *inputs, teacher_hidden, teacher_weight, tokens + masked, objective, **options
         )
     plain = plain_loss(log_p, log_q, tokens, objective)
     entropies = (torch.special.entr(each.exp()).sum(-1) for each in (log_p, log_q))
     expected = plain, three_pass.js_divergence(log_p, log_q), *entropies, *(log_q.exp().topk(2))
     close = functools.partial(torch.testing.assert_close, atol=2e-4, rtol=2e-4, check_dtype=False)
-    close(tuple(found._replace(teacher_top_ids=found.teacher_top_ids - masked)), expected)
+    names = "loss", "js_divergence", "entropy", "teacher_entropy", "teacher_top_probs"
+    close((*(metrics[name] for name in names), metrics["teacher_top_ids"] - masked), expected)
     close(torch.autograd.grad(3 * total, inputs), torch.autograd.grad(3 * plain.sum(), inputs))
 
 
@@ -99,8 +108,8 @@ def test_chunks_equal_the_plain_loss(seed, chunk, positions, temperature, masked
 def test_it_stays_finite_far_below_minus_100_and_with_every_token_masked(seed, objective, banned):
     hidden, weight, other = (30 * each for each in randn(seed, (3, 4), (3, 4), (3, 4)))
     inputs = hidden.requires_grad_(), weight.requires_grad_()
-    total, found = chunked_divergence(*inputs, other, weight.detach(), torch.arange(3), objective, banned=banned)
-    results = total, *found, *torch.autograd.grad(total, inputs)
+    total, metrics = chunked_divergence(*inputs, other, weight.detach(), torch.arange(3), objective, banned=banned)
+    results = total, *metrics.values(), *torch.autograd.grad(total, inputs)
     assert all(each.isfinite().all() for each in results)
     if len(banned) == 3:
         assert total == 0

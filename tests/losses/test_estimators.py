@@ -6,7 +6,8 @@ import pytest
 import torch
 from support.plain_losses import FORMS, exact
 
-from open_r1_video.trainer.divergences import Objective, estimate
+from open_r1_video.losses.divergences import estimate
+from open_r1_video.settings.distillation import Objective
 
 VOCAB = 300
 KINDS = [("jsd", 0.5), ("jsd", 0.1), ("jsd", 0.9), ("forward_kl", 0.5), ("reverse_kl", 0.5)]

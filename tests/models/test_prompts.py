@@ -15,11 +15,11 @@ from open_r1_video.data.dataset import Skip
 from open_r1_video.data.messages import Turn
 from open_r1_video.data.samples import Origin, RowReader
 from open_r1_video.data.synthetic import write_video
-from open_r1_video.models.examples import ExampleBuilder
 from open_r1_video.models.loading import load_family
 from open_r1_video.models.prompts import PromptEncoder
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.teacher.prompts import TeacherExampleBuilder
 
 WITH_FRAMES = TeacherContextConfig(include_temporal_video=True)
 
@@ -33,7 +33,7 @@ def families(tiny):
 def build(families, media):
     def build(row, family="qwen3", context=WITH_FRAMES, **settings):
         config = PromptConfig(**settings)
-        builder = ExampleBuilder(families[family], config, context)
+        builder = TeacherExampleBuilder(families[family], config, context)
         example = builder(RowReader(str(media), context, config.prompt_template)(row, Origin(0, "row", None, 1)))
         if isinstance(example, Skip):
             return example, None, None

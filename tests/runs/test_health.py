@@ -25,12 +25,13 @@ from open_r1_video.data.dataset import load_samples
 from open_r1_video.data.formats.files import number_rows, read_lines
 from open_r1_video.data.held_out import count_shared, hold_out
 from open_r1_video.data.samples import RowReader
+from open_r1_video.engine import checkpoints
+from open_r1_video.engine.preemption import Preempted
 from open_r1_video.errors import UserError
 from open_r1_video.generation import answering
-from open_r1_video.trainer import SDPOTrainer, checkpoints
-from open_r1_video.trainer.health import Health
-from open_r1_video.trainer.preemption import Preempted
-from open_r1_video.trainer.rollout_log import token_texts
+from open_r1_video.runs.health import Health
+from open_r1_video.runs.rollout_results import token_texts
+from open_r1_video.trainer import SDPOTrainer
 
 HEALTHY = {
     "entropy": 1.0,

@@ -23,7 +23,7 @@ class Bench:
 
     def roll_out(self, rows, length=20, stop_ids=None, **options):
         draws = [rollout_draws(0, 0, row, 0, length) for row in rows]
-        stops = self.trainer.stop_ids if stop_ids is None else stop_ids
+        stops = self.trainer.step.stop_ids if stop_ids is None else stop_ids
         prompts = [self.prompts[row] for row in rows]
         return roll_out(
             self.model,

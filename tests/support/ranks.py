@@ -11,8 +11,8 @@ from unittest import mock
 import torch
 from transformers import TrainerCallback
 
+from open_r1_video.engine import zero
 from open_r1_video.errors import UserError
-from open_r1_video.trainer import zero
 from support.clips import ROOT, r2_row, unlike_rows
 from support.driving import smooth_adaptors, uneven_scenes
 from support.runs import StopAt, deepspeed_command, make_trainer, run
@@ -53,10 +53,10 @@ class Poison(TrainerCallback):
 
 
 # Rows are dealt by cost, and these costs give rank 1 of 2 every second row.
-@mock.patch("open_r1_video.trainer.loader.likely_tokens", lambda sample, args: (3, 2, 0, 1)[sample.origin.number % 4])
+@mock.patch("open_r1_video.engine.trainer.likely_tokens", lambda sample, args: (3, 2, 0, 1)[sample.origin.number % 4])
 def run_case(output, model, media, stop_at=None, poison=False, **settings):
     def trainer(*callbacks):
-        with mock.patch("open_r1_video.trainer.config.supports_bf16", return_value=True):
+        with mock.patch("open_r1_video.engine.plan.supports_bf16", return_value=True):
             extras = {"callbacks": [*callbacks, Poison()] if poison else list(callbacks)}
             rows = uneven_scenes() if settings.get("method") == "drive" else uneven_rows()
             return make_trainer(model, rows, media, output, extras=extras, **{**SEQUENTIAL, **settings})
@@ -71,7 +71,7 @@ def run_case(output, model, media, stop_at=None, poison=False, **settings):
             error = str(stopped)
     made.save_model()
     if made.is_world_process_zero():
-        teacher = getattr(getattr(made, "teacher", None), "weights", None)
+        teacher = made.weights.copies.get("teacher")
         facts = {
             "error": error,
             "gathers": gathers.call_count,

@@ -74,7 +74,7 @@ def scripted_replies(replies):
     def roll_out(model, family, prompts, *arguments, **options):
         return [family.tokenizer.encode(reply) for reply, _ in zip(replies, prompts, strict=True)]
 
-    return mock.patch("open_r1_video.trainer.on_policy.roll_out", roll_out)
+    return mock.patch("open_r1_video.engine.step.roll_out", roll_out)
 
 
 def weights(model):

@@ -32,7 +32,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen2Config
 
 from open_r1_video import grpo
 from open_r1_video.errors import UserError
-from open_r1_video.trainer.policy_loss import advantages
+from open_r1_video.losses.policy import advantages
 
 GRPO = {"method": "grpo", "num_generations": 3, "reward_funcs": [low_ids], "learning_rate": 0.05}
 GROUP = ["Hm.</think><answer>B</answer><|im_end|>", "At 0:02-0:03.</think>A<|im_end|>", "Hm"]
@@ -121,7 +121,7 @@ def test_loss_and_update_equal_trls_on_plain_passes(tiny, media, tmp_path, setti
         torch.optim.SGD(student.parameters(), args.learning_rate).step()
         student.zero_grad()
     assert logged["kl" if args.beta else "clip_ratio"] > 1e-3
-    assert (trainer.reference is None) == (args.beta == 0)
+    assert ("reference" not in trainer.weights.copies) == (args.beta == 0)
     assert_same_weights(weights(trainer.model), weights(student), 5e-6)
 
 
@@ -233,7 +233,7 @@ def test_bad_settings_are_refused_before_weights_load(tiny, media, tmp_path, ext
     paths = flags(
         model_name_or_path=tiny(), jsonl_path=write_rows(tmp_path / "a.jsonl", [r2_row(0)]), video_base_dir=media
     )
-    with mock.patch("open_r1_video.trainer.model_setup.load_model", None), pytest.raises(UserError, match=message):
+    with mock.patch("open_r1_video.engine.model_setup.load_model", None), pytest.raises(UserError, match=message):
         grpo.main([*paths, f"--output_dir={tmp_path}", *extra.split()])
 
 

@@ -11,7 +11,8 @@ from support.runs import assert_same_weights, largest_change, make_trainer, metr
 from support.tiny import FAMILIES
 from transformers import AutoModelForImageTextToText, TrainerCallback
 
-from open_r1_video.trainer.divergences import DIVERGENCES, METHODS
+from open_r1_video.losses.divergences import DIVERGENCES
+from open_r1_video.settings.distillation import METHODS
 
 
 class Gradients(TrainerCallback):

@@ -168,19 +168,21 @@ def test_a_non_finite_step_never_reaches_the_weights(tiny, media, tmp_path, wher
         trainer.train()
     assert_same_weights(weights(trainer.model), poison.weights, 0)
     assert_same_weights(saved_weights(tmp_path / "checkpoint-2"), poison.weights, 0)
-    assert all(shard.isfinite().all() for shard in trainer.teacher.weights.shards.values())
+    assert all(shard.isfinite().all() for shard in trainer.weights.copies["teacher"].shards.values())
     for line in (tmp_path / "metrics.jsonl").read_text().splitlines():
         json.loads(line, parse_constant=pytest.fail)
 
 
 def test_an_ema_keeps_small_updates_in_bf16(tiny, media, tmp_path):
-    with mock.patch("open_r1_video.trainer.config.supports_bf16", return_value=True):
+    with mock.patch("open_r1_video.engine.plan.supports_bf16", return_value=True):
         trainer = make_trainer(tiny(), [r2_row(0)], media, tmp_path, bf16=True, teacher="ema", teacher_ema_rate=0.01)
     norm = trainer.model.model.language_model.norm.weight
     norm.data.fill_(1.1)
     for _ in range(100):
-        trainer.teacher.update()
-    torch.testing.assert_close(trainer.teacher.weights.shards[norm], torch.full((32,), 1.0634), atol=1e-4, rtol=0)
+        trainer.weights.after_update()
+    torch.testing.assert_close(
+        trainer.weights.copies["teacher"].shards[norm], torch.full((32,), 1.0634), atol=1e-4, rtol=0
+    )
 
 
 def test_an_evaluation_dataset_is_scored_without_disturbing_training(tiny, media, tmp_path):

@@ -1,4 +1,4 @@
-"""The teacher's privileged context: what goes into it, and its wording."""
+"""A row's annotations: its answer, its key moments and their frames. `teacher/sections.py` puts them into words."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,16 +14,6 @@ from open_r1_video.errors import RowError
 from open_r1_video.old_paths import forward_names
 from open_r1_video.settings.context import TeacherContextConfig
 
-FRAMES = "[Key Temporal Frames]\nThe following frames are sampled from key moments. Use them as reference:\n"
-ANSWER = "[Correct Answer]\nThe correct answer is provided for your reference: "
-MOMENTS = (
-    "[Key Temporal Moments]\nThe following are key moments with their descriptions. Use them to guide your analysis:\n"
-)
-REASONING = (
-    "[Reference Reasoning]\nThe following is a reference reasoning process. Learn from it to improve your reasoning:\n"
-)
-FEEDBACK = "[Feedback]\nThe following is feedback on an earlier attempt at this question:\n"
-
 Span = tuple[float, float]
 
 
@@ -35,22 +25,13 @@ class Moment(NamedTuple):
 
 @dataclass(frozen=True)
 class Context(Generic[M]):
+    """The annotations of a row that the `include_*` flags let the teacher see."""
+
     frames: tuple[tuple[str, M], ...] = ()  # key frames, each after its time
     answer: str = ""
     moments: str = ""
     reasoning: str = ""
     prebuilt: tuple[str | M, ...] = ()
-    feedback: str = ""
-
-    def parts(self) -> list[str | M]:
-        """What is appended to the teacher's user turn."""
-        parts: list[str | M] = []
-        if self.frames:
-            parts += ["\n\n" + FRAMES, *(part for frame in self.frames for part in frame)]
-        for heading, text in ((ANSWER, self.answer), (MOMENTS, self.moments), (REASONING, self.reasoning)):
-            if text:
-                parts.append(f"\n\n{heading}{text}")
-        return [*parts, *self.prebuilt, *([f"\n\n{FEEDBACK}{self.feedback}"] if self.feedback else [])]
 
 
 def read_moments(temporal_grounding: Mapping[str, Any] | None) -> list[Moment]:
@@ -109,4 +90,4 @@ def key_frames(
     return tuple((f"<{index.times[at]:.1f} seconds>", Media("image", video.source, clock, at)) for at in chosen)
 
 
-__getattr__ = forward_names("settings.fields")
+__getattr__ = forward_names("settings.fields", "teacher.sections")

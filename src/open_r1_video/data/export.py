@@ -2,6 +2,7 @@
 
 import base64
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from open_r1_video.data.media.locator import is_url
@@ -10,7 +11,7 @@ from open_r1_video.data.samples import Sample
 from open_r1_video.data.text import extract_question_and_options
 
 
-def plain_row(sample: Sample, folder: str | None) -> dict[str, Any]:
+def plain_row(sample: Sample, folder: str | None, context_parts: Sequence[str | Media]) -> dict[str, Any]:
     """Paths inside `folder` are written relative to it. Fields beyond the first seven appear only where needed."""
 
     def source_of(media: Media) -> Any:
@@ -61,5 +62,5 @@ def plain_row(sample: Sample, folder: str | None) -> dict[str, Any]:
         "reasoning": sample.reasoning,
         "temporal_grounding": {moment.label: moment.description for moment in sample.moments},
         **{name: value for name, value in extras.items() if value},
-        **({"teacher_context": items(context.parts())} if is_given and not sample.teacher_turns else {}),
+        **({"teacher_context": items(context_parts)} if is_given and not sample.teacher_turns else {}),
     }

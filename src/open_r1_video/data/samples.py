@@ -56,7 +56,7 @@ class Sample:
 
     @property
     def has_context(self) -> bool:
-        return bool(self.context.answer or self.context.parts() or self.key_spans or self.teacher_turns)
+        return bool(self.context != Context() or self.key_spans or self.teacher_turns)
 
     @property
     def video(self) -> Media | None:
@@ -68,8 +68,8 @@ class Sample:
 
     def all_media(self) -> Iterator[Media]:
         yield from media_in((*self.turns, *self.teacher_turns))
-        if self.context.frames or self.context.prebuilt:
-            yield from media_in([Turn("user", tuple(self.context.parts()))])
+        yield from (frame for _, frame in self.context.frames)
+        yield from (part for part in self.context.prebuilt if isinstance(part, Media))
 
 
 class RowReader:

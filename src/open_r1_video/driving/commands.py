@@ -18,9 +18,9 @@ from open_r1_video.driving.drawing import draw_prediction
 from open_r1_video.driving.model import DrivingModel
 from open_r1_video.driving.scenes import Scene
 from open_r1_video.driving.trainer import DrivingTrainer
+from open_r1_video.engine import command
 from open_r1_video.errors import RowError, UserError, notify, one_line
-from open_r1_video.models.examples import Examples
-from open_r1_video.trainer import command
+from open_r1_video.models.example_builder import Examples
 
 PREDICTIONS_FILE, RESULT_FILE = "predictions.jsonl", "result.json"
 

@@ -1,20 +1,20 @@
 """The settings of `drive.py`'s three commands."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from open_r1_video.driving.design import Design
 from open_r1_video.driving.model import MAX_REPLY_TOKENS
+from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import UserError, require_at_least
-from open_r1_video.settings.fields import default_workers, listed, setting, several
-from open_r1_video.trainer.config import RunConfig, subset
+from open_r1_video.settings.fields import Settings, default_workers, listed, setting, several
 
 # A run's settings that mean nothing here. They are refused, not ignored.
 _UNUSED = ("dry_run", "dataset_name", "field_map", "completion_prefix", "allow_urls", "video_base_dir")
 
 
 @dataclass
-class DrivingData:
+class DrivingData(Settings):
     data_dir: str | None = several("One or more folders in SimLingo's layout.")
     jsonl_path: str | None = several("One or more files of rows; docs/driving.md gives their form.")
     image_base_dir: str | None = setting(None, "Where a file's relative image paths start; by default its folder.")
@@ -32,18 +32,13 @@ class DrivingConfig(Design, DrivingData, RunConfig):
     command_ratio: float = setting(0.5, "How often the way is given as a command, and not as target points.")
     max_pixels: int = setting(2 * 448**2, "Upper bound on a frame.")
     max_completion_length: int = setting(MAX_REPLY_TOKENS, "Tokens that evaluation decodes for a reply.")
-    freeze_vision: bool = setting(False, "Freeze the whole vision tower, its mergers included.")
+    freeze_vision: bool = setting(False, "Freeze the vision encoder and its projection layers.")
     learning_rate: float = setting(3e-5, "The peak learning rate.")
     lora_r: int = setting(32, "The adapter's rank.")
     lora_alpha: int = setting(64, "The adapter's scale is alpha / rank.")
     lora_dropout: float = setting(0.1, "Dropout on the adapter's input.")
 
-    def __post_init__(self) -> None:
-        RunConfig.__post_init__(self)
-
-    def validate(self) -> None:
-        super().validate()
-        Design.__post_init__(self)
+    def check(self) -> None:
         for name in ("instruction_ratio", "command_ratio"):
             if not 0 <= getattr(self, name) <= 1:
                 raise UserError(f"--{name} must lie between 0 and 1, not {getattr(self, name)}")
@@ -54,9 +49,9 @@ class DrivingConfig(Design, DrivingData, RunConfig):
 
     @property
     def design(self) -> Design:
-        return Design(**subset(self, Design))
+        return self.group(Design)
 
-    def headlines(self) -> dict[str, Any]:
+    def headlines(self) -> dict[str, object]:
         return {"Dataset": ", ".join(listed(self.data_dir) + listed(self.jsonl_path)), "Variant": self.variant}
 
 
@@ -72,7 +67,7 @@ class InferenceConfig(DrivingData):
     num_workers: int = setting(default_workers(), "Processes that read frames.")
     seed: int = setting(0, "For the subset, and for shuffling target points.")
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         if not self.model_name_or_path:
             raise UserError("--model_name_or_path is required")
         require_at_least(self, 1, "max_new_tokens", "batch_size")
@@ -86,7 +81,6 @@ class PredictConfig(InferenceConfig):
     instruction: str | None = setting(None, "Give this instruction in every row.")
     safety: bool = setting(True, "Let the model refuse an instruction that it finds unsafe.")
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
+    def check(self) -> None:
         if sum(map(bool, (self.question, self.instruction, self.use_cot))) > 1:
             raise UserError("give only one of --question, --instruction and --use_cot")

@@ -14,19 +14,19 @@ from open_r1_video.driving import adaptors
 from open_r1_video.driving.tasks import TOKENS
 from open_r1_video.errors import UserError, one_line, require_one_of
 from open_r1_video.models.family import Family
-from open_r1_video.settings.fields import setting
+from open_r1_video.settings.fields import Settings, setting
 
 FORMAT_VERSION = 1
 DESIGN_FILE, WEIGHTS_FILE = "driving.json", "driving.safetensors"
 
 
 @dataclass
-class Design:
+class Design(Settings):
     variant: str = setting("language", "language, or base: no text, only vision, speed, route and the queries.")
     route_encoder: str = setting("target_points", "How the base variant takes its route: target_points or picture.")
     speed_as_text: bool = setting(True, "Write the speed in digits; otherwise <SPEED> carries it as a number.")
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         require_one_of(self, "variant", ("language", "base"))
         require_one_of(self, "route_encoder", ("target_points", "picture"))
         if self.variant == "language" and self.route_encoder == "picture":

@@ -16,18 +16,18 @@ from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.generation.answering import answer_all
 from open_r1_video.models import loading
-from open_r1_video.models.examples import ExampleBuilder
 from open_r1_video.models.prompts import THOUGHT_END
+from open_r1_video.teacher.prompts import TeacherExampleBuilder
 
 
 class LocalModel:
     def __init__(self, args: EvaluateConfig) -> None:
         self.args, self.base = args, loading.adapter_base(args.model_name_or_path)
         family = loading.load_family(self.base or args.model_name_or_path)
-        self.builder = ExampleBuilder(family, args, args)
+        self.builder = TeacherExampleBuilder(family, args, args)
         if args.mode == "direct" and self.builder.encode.opens_thought:
             closed = replace(args, completion_prefix=THOUGHT_END + (args.completion_prefix or ""))
-            self.builder = ExampleBuilder(family, closed, args)
+            self.builder = TeacherExampleBuilder(family, closed, args)
 
     def identity(self) -> Any:
         """What tells these weights from others that were saved to the same place."""

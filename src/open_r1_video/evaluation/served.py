@@ -24,9 +24,9 @@ from open_r1_video.data.text import closes_thought
 from open_r1_video.errors import RowError, UserError, one_line
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.generation.answering import FORCED_TOKENS, result_of
-from open_r1_video.models.examples import ExampleBuilder
 from open_r1_video.models.prompts import THOUGHT_END, Prompt
 from open_r1_video.models.qwen import fit_to_grid
+from open_r1_video.teacher.prompts import TeacherExampleBuilder
 
 _TRIES = 4
 _ASK_AGAIN = "Stop thinking. Give only your final answer, inside <answer> </answer> tags."
@@ -47,7 +47,7 @@ class ServedModel:
     def __init__(self, args: EvaluateConfig) -> None:
         self.args = args
         family: Any = _Frames()
-        self.builder = ExampleBuilder(family, args, args, encode=lambda turns: Prompt([], tuple(turns)))
+        self.builder = TeacherExampleBuilder(family, args, args, encode=lambda turns: Prompt([], tuple(turns)))
         self.name = args.model_name_or_path
         if not self.name:
             names = [each["id"] for each in self._request("models", None).get("data", [])]

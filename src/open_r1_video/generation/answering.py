@@ -8,7 +8,7 @@ from open_r1_video.data.grading import grade, is_unfinished
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
 from open_r1_video.generation.sampler import roll_out
-from open_r1_video.models.examples import Example, ExampleBuilder, Examples
+from open_r1_video.models.example_builder import Example, ExampleBuilder, Examples
 from open_r1_video.models.hidden import Tokens, encode_frozen
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import THOUGHT_END, PromptEncoder

@@ -1,16 +1,19 @@
 """Which frames a model sees, and at what size. The rules are those of qwen-vl-utils."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from open_r1_video.data.media.visuals import MediaReader, Visual, frames_inside
 from open_r1_video.data.messages import Media
-from open_r1_video.models.family import Family
 from open_r1_video.old_paths import forward_names
 from open_r1_video.settings.prompts import View
+
+if TYPE_CHECKING:  # planning needs no torch, and check-data starts without it
+    from open_r1_video.models.family import Family
 
 _MIN_FRAMES = 4
 _MAX_FRAME_TOKENS = 768
@@ -25,7 +28,7 @@ class Caps(NamedTuple):
 
 @dataclass(frozen=True)
 class Viewer:
-    family: Family
+    family: "Family"
     view: View
     reader: MediaReader
 
@@ -42,6 +45,9 @@ class Viewer:
         size = fit(self.reader.size(media), int(least), int(most))
         times = self.reader.index(media).times[frames].tolist() if frames else []
         return Visual(media, size, tuple(frames), tuple(times), duration)
+
+    def plan_parts(self, parts: Iterable[str | Media]) -> tuple[str | Visual, ...]:
+        return tuple(part if isinstance(part, str) else self.plan(part, Caps()) for part in parts)
 
     def _choose_frames(self, media: Media, caps: Caps) -> tuple[list[int], float]:
         index, options, group = self.reader.index(media), media.options, self.family.frames_per_group

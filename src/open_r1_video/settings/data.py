@@ -4,7 +4,7 @@ import codecs
 from dataclasses import dataclass
 
 from open_r1_video.errors import UserError, require_one_of, require_positive
-from open_r1_video.settings.fields import Settings, setting, several
+from open_r1_video.settings.fields import Settings, listed, setting, several
 
 ANSWER_FORMATS = ("auto", "letter", "text", "index0", "index1")
 
@@ -29,3 +29,8 @@ class DataConfig(Settings):
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise UserError(f"--encoding {self.encoding} is unknown; cp1252 and gb18030 are common") from None
+
+    def derive(self) -> dict[str, object]:
+        """One path is recorded as text, and several as a list."""
+        given = {"jsonl_path": listed(self.jsonl_path), "video_base_dir": listed(self.video_base_dir)}
+        return {name: paths if len(paths) > 1 else next(iter(paths), None) for name, paths in given.items()}

@@ -19,6 +19,15 @@ class Settings:
     def check(self) -> None:
         """Raise `UserError` for a bad value, and change nothing. Every group's runs, so none calls `super()`."""
 
+    def derive(self) -> dict[str, object]:
+        """The fields whose effective value follows from what was given, such as a list from comma-separated text."""
+        return {}
+
+    def effective_values(self) -> dict[str, object]:
+        """What every group derives."""
+        groups = (kind for kind in reversed(type(self).__mro__) if "derive" in vars(kind))
+        return {name: value for kind in groups for name, value in vars(kind)["derive"](self).items()}
+
     def group(self, kind: type[Group]) -> Group:
         """A plain copy of one of the groups, which is cheap to send to a loader worker."""
         return kind(**subset(self, kind))

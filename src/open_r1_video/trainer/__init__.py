@@ -1,11 +1,10 @@
-"""The trainers, and what they share."""
+"""The methods, each in one file with its settings."""
 
+from open_r1_video.losses.divergences import compute_js_divergence
 from open_r1_video.settings.context import TeacherContextConfig
-from open_r1_video.trainer.divergences import compute_js_divergence
-from open_r1_video.trainer.grpo_trainer import GRPOTrainer, Qwen2VLGRPOTrainer
-from open_r1_video.trainer.method_configs import GRPOConfig, SDPOConfig, SFTConfig
-from open_r1_video.trainer.sdpo_trainer import Qwen2VLSDPOTrainer, SDPOTrainer
-from open_r1_video.trainer.sft_trainer import SFTTrainer
+from open_r1_video.trainer.grpo_trainer import GRPOConfig, GRPOTrainer, Qwen2VLGRPOTrainer
+from open_r1_video.trainer.sdpo_trainer import Qwen2VLSDPOTrainer, SDPOConfig, SDPOTrainer
+from open_r1_video.trainer.sft_trainer import SFTConfig, SFTTrainer
 from open_r1_video.trainer.teacher_context_builder import TeacherContextBuilder
 
 __all__ = [

@@ -3,196 +3,202 @@
 It departs from the paper as TRL does: the loss is a mean over tokens, and the KL estimate is weighed by the ratio.
 """
 
-from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import torch
+from peft import LoraConfig
+from transformers import ProcessorMixin, TrainerCallback
 
-from open_r1_video.models.examples import Example
+from open_r1_video.data.dataset import SampleSet
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.model_setup import ModelSource
+from open_r1_video.engine.plan import Workload
+from open_r1_video.engine.reuse import Replay
+from open_r1_video.engine.rewards import Experience, Outcome, RewardFunction, Scorer, Tokenizers, load_rewards
+from open_r1_video.engine.run_data import GivenRows, run_data
+from open_r1_video.engine.trainer import Optimizers, Prepared, VideoTrainer
+from open_r1_video.errors import UserError, require_at_least
+from open_r1_video.generation.rollout import Rollout, count_tokens, for_each_token
+from open_r1_video.losses.chunked import Loss
+from open_r1_video.losses.policy import PolicyInputs, policy_term
+from open_r1_video.losses.terms import Scores
+from open_r1_video.models.example_builder import Example, ExampleBuilder
 from open_r1_video.models.family import Family
-from open_r1_video.models.hidden import Features, completion_states, encode_frozen
-from open_r1_video.trainer.chunked_loss import DivergenceTerm, TokenTerm, token_log_probs
-from open_r1_video.trainer.method_configs import GRPOConfig
-from open_r1_video.trainer.on_policy import OnPolicyTrainer
-from open_r1_video.trainer.policy_loss import PolicyLoss, advantages, policy_loss
-from open_r1_video.trainer.rollouts import Rollout, load_by_row, sampled_ids, save_by_row
-from open_r1_video.trainer.scoring import Scorer, load_rewards
-from open_r1_video.trainer.step_log import RowResult
-from open_r1_video.trainer.teachers import TeacherWeights
+from open_r1_video.runs.rollout_results import rollout_results
+from open_r1_video.runs.step_log import RowResult
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.distillation import DistillationSettings
+from open_r1_video.settings.fields import setting
+from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.settings.rewards import PolicySettings, RewardSettings
+from open_r1_video.teacher.context import TeacherContext
+from open_r1_video.teacher.external import external_family
+from open_r1_video.teacher.prompts import TeacherExampleBuilder
+from open_r1_video.teacher.teacher import Teacher
+
+REFERENCE = "reference"  # the weights that the run began with
 
 
-@dataclass
-class Outcome:
-    """What is kept of a rollout for the later iterations on it."""
+@dataclass(repr=False)
+class GRPOConfig(PolicySettings, RewardSettings, DistillationSettings, RunConfig):
+    """The teacher's settings apply where `distillation_weight` is above 0."""
 
-    completion: list[int]
-    advantage: float
-    metrics: dict[str, float]
-    log_probs: list[float] | None = None  # under the weights that drew it
+    method: ClassVar[str] = "GRPO"
+
+    distillation_weight: float = setting(0.0, "The weight of the self-distillation loss, on the same rollouts.")
+    num_generations: int = setting(8, "Rollouts for each row. Batch sizes count rows.")
+    per_device_train_batch_size: int = setting(1, "Rows in one micro-batch on one device.")
+    learning_rate: float = setting(1e-6, "The peak learning rate.")
+
+    def check(self) -> None:
+        require_at_least(self, 2, "num_generations")
+        require_at_least(self, 0, "distillation_weight")
+        if self.steps_per_generation > 1:
+            raise UserError("--steps_per_generation is for SDPO; with GRPO, raise --rows_per_step")
+        has_teacher = self.teacher != "live" or self.teacher_model_path or self.feedback_func or self.context_sections
+        if has_teacher and not self.distillation_weight:
+            raise UserError("a teacher or feedback does nothing without --distillation_weight")
+
+    @property
+    def workload(self) -> Workload:
+        context, teacher = (self.group(TeacherContextConfig), self.teacher) if self.distillation_weight else (None, "")
+        return Workload(context, teacher, self.teacher_model_path, self.beta > 0, self.num_iterations)
+
+    def headlines(self) -> dict[str, object]:
+        own = {name: getattr(self, name) for name in ("num_generations", "beta", "distillation_weight")}
+        teacher = self.teacher_headlines() if self.distillation_weight else {}
+        return {"Rewards": ", ".join(self.reward_funcs), **own, **teacher}
+
+    def teacher_context(self) -> TeacherContext | None:
+        settings = self.group(DistillationSettings)
+        return TeacherContext.of(settings, self.num_generations) if self.distillation_weight else None
 
 
-@dataclass(frozen=True)
-class MicroBatch:
+class MicroBatch(NamedTuple):
     rollouts: list[Rollout]
-    features: Features
-    reference_log_p: torch.Tensor | None
-    divergence: DivergenceTerm | None
+    outcomes: list[Outcome]
+    reference_log_p: torch.Tensor | None  # [tokens]
+    teacher_scores: Scores | None
 
 
-class Qwen2VLGRPOTrainer(OnPolicyTrainer):
-    """Trains every supported family, despite its name."""
-
-    args: GRPOConfig
+class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
     config_class = GRPOConfig
 
-    def __init__(
-        self,
-        model: Any,
-        reward_funcs: Any = None,
-        args: GRPOConfig | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
-        reward_processing_classes: Any = None,
-        **options: Any,
-    ) -> None:
-        args = args or GRPOConfig()
-        rewards = load_rewards(args, reward_funcs, reward_processing_classes)
-        super().__init__(
-            model, args, train_dataset, eval_dataset, processing_class, reward_funcs=reward_funcs, **options
+    def collect(self, examples: Sequence[Example], step_number: int) -> Experience:
+        """Sample a group of rollouts for each row, and compare their rewards within the group."""
+        rollouts, cache = self.step.sample(
+            examples, step_number, keep_cache=bool(self.teacher and self.teacher.is_live)
         )
-        self.scorer = Scorer(rewards, self.train_dataset.samples, self.builder.encode.opens_thought)
-        self.reference = TeacherWeights(self.model, self.args, None, self.args.compute_dtype) if args.beta else None
-        self._outcomes: dict[int, list[Outcome]] = {}
-        self._reward_metrics: dict[str, list[float]] = {}
+        with self.step.timed("reward"):
+            return Experience(rollouts, cache, *self.scorer.outcomes(rollouts, self.state))
 
-    @classmethod
-    def check(cls, args: Any, family: Family) -> None:
-        super().check(args, family)
-        if all(isinstance(reward, str) for reward in args.reward_funcs):
-            load_rewards(args)
-
-    @torch.no_grad()
-    def prepare_step(self, batches: list[list[Example]]) -> tuple[list[Any], int]:
-        examples = [example for batch in batches for example in batch]
-        self.load_student()
-        features = self.encode(examples)
-        if self.state.global_step % self.args.num_iterations == 0:
-            self._outcomes = {}
-        fresh = [example for example in examples if example.origin.number not in self._outcomes]
-        kept = [example for example in examples if example.origin.number in self._outcomes]
-        drawn = self.sample([fresh], features)
-        groups = [self.group(example, drawn[example.origin.number]) for example in fresh]
-        with self.step_log.timing("reward"):
-            self._score(groups)
-        groups += [self.group(e, [each.completion for each in self._outcomes[e.origin.number]]) for e in kept]
-        parts = self.split(groups, len(batches))
-        with self.step_log.timing("reference"):
-            references = self._ask_reference(parts, features)
-        divergences: list[DivergenceTerm | None] = [None] * len(parts)
+    def prepare_step(self, examples: list[Example], micro_batches: int) -> Prepared[MicroBatch]:
+        rollouts, cache, outcomes, logged = (self.replay or self).collect(examples, self.state.global_step)
         if self.teacher:
-            with self.step_log.timing("teacher"):
-                self.teacher.load(replica_is_student=not self.reference)
-                divergences = [*self.ask_teacher(parts, features)]
-        inputs = [MicroBatch(part, features, *rest) for part, *rest in zip(parts, references, divergences, strict=True)]  # type: ignore[arg-type]
-        by_token = self.args.loss_reduction == "token"
-        return inputs, sum(len(rollout.completion) if by_token else 1 for part in parts for rollout in part)
-
-    def summed_loss(self, batch: MicroBatch) -> torch.Tensor:
-        args, device = self.args, self.args.device
-        outcomes = [self._outcomes[rollout.key[0]][rollout.generation] for rollout in batch.rollouts]
-        lengths = [len(outcome.completion) for outcome in outcomes]
-
-        def for_each_token(values: list[float]) -> torch.Tensor:
-            return torch.tensor([v for v, n in zip(values, lengths, strict=True) for _ in range(n)], device=device)
-
-        advantage = for_each_token([outcome.advantage for outcome in outcomes])
-        share = for_each_token([1.0 if args.loss_reduction == "token" else 1 / length for length in lengths])
-        # NaN where this is the first iteration, and the present weights are those that drew the token.
-        sampled = torch.tensor(
-            [v for each in outcomes for v in each.log_probs or [torch.nan] * len(each.completion)], device=device
+            rollouts = self.teacher.add_hindsight(rollouts)
+        parts = self.step.split(rollouts, micro_batches)
+        # One set of weights at a time, so that each is loaded once.
+        teachers = [self.teacher.score(part, cache) if self.teacher else None for part in parts]
+        references = [self.step.log_probs(part, REFERENCE) if self.args.beta else None for part in parts]
+        batches = [
+            MicroBatch(part, [outcomes[rollout.key] for rollout in part], reference, teacher)
+            for part, reference, teacher in zip(parts, references, teachers, strict=True)
+        ]
+        return Prepared(
+            batches, count_tokens(rollouts) if self.args.loss_reduction == "token" else len(rollouts), logged
         )
 
-        def loss_of(log_p: torch.Tensor, at: slice) -> PolicyLoss:
-            reference = None if batch.reference_log_p is None else batch.reference_log_p[at]
-            drawn = torch.where(sampled[at].isnan(), log_p.detach(), sampled[at])
-            options = {"epsilon": args.epsilon, "beta": args.beta, "correct_kl": args.use_bias_correction_kl}
-            return policy_loss(log_p, drawn, reference, advantage[at], **options)  # type: ignore[arg-type]
+    def micro_batch_loss(self, batch: MicroBatch) -> Loss:
+        args, rollouts = self.args, batch.rollouts
+        advantage = for_each_token(rollouts, [outcome.advantage for outcome in batch.outcomes], args.device)
+        sampled_log_p = for_each_token(rollouts, [each.log_probs or math.nan for each in batch.outcomes], args.device)
+        shares = [1.0 if args.loss_reduction == "token" else 1 / len(rollout.completion) for rollout in rollouts]
+        weight = for_each_token(rollouts, shares, args.device)
 
-        policy = TokenTerm(sampled_ids(batch.rollouts, device), lambda log_p, at: loss_of(log_p, at).loss)
-        distilled = [(batch.divergence, share * args.distillation_weight)] if batch.divergence else []
-        total = self.student_loss(batch.rollouts, batch.features, [(policy, share), *distilled])
+        inputs = PolicyInputs(advantage, sampled_log_p, batch.reference_log_p)
+        terms = [policy_term(inputs, args.group(PolicySettings), weight)]
+        if self.teacher and batch.teacher_scores:
+            terms.append(self.teacher.divergence(rollouts, batch.teacher_scores, weight * args.distillation_weight))
+        return self.step.student_loss(rollouts, terms)
 
-        log_p, entropy = policy.positions()
-        found = loss_of(log_p, slice(None))
-        by_token = {
-            "entropy": entropy,
-            "policy_loss": found.loss,
-            "kl": found.kl,
-            "clip_ratio": found.clipped,
-            "log_p": log_p,
-        }
-        pieces = {name: values.cpu().split(lengths) for name, values in by_token.items() if lengths}
+    def after_micro_batch(self, batch: MicroBatch, loss: Loss) -> None:
+        if self.replay:
+            self.replay.remember(batch.rollouts, batch.outcomes, loss.metrics["log_prob"])
 
-        def add(at: int, result: RowResult) -> None:
-            outcome = outcomes[at]
-            outcome.log_probs = outcome.log_probs or pieces["log_p"][at].tolist()
-            result.token_sums.update({n: (p[at].sum().item(), lengths[at]) for n, p in pieces.items() if n != "log_p"})
-            result.token_sums.update({name: (sum(v), len(v)) for name, v in self._reward_metrics.items()})
-            self._reward_metrics = {}  # they belong to the step, so one result carries them
+    def report(self, batch: MicroBatch, loss: Loss) -> list[RowResult]:
+        results = rollout_results(batch.rollouts, loss.metrics, self.builder.encode, self.args.leak_phrases)
+        for result, outcome in zip(results, batch.outcomes, strict=True):
             result.row_values.update(outcome.metrics)
             if result.sample:
                 result.sample.update(reward=outcome.metrics.get("reward"), advantage=outcome.advantage)
+        return results
 
-        self.record(batch.rollouts, batch.divergence, add)
-        return total
+    def evaluation_metrics(self, data: SampleSet) -> dict[str, float]:
+        return super().evaluation_metrics(data) | (self.teacher.evaluate(self.evaluator, data) if self.teacher else {})
 
-    def _score(self, groups: list[list[Rollout]]) -> None:
-        scores, count = self.scorer(groups, self.state), self.args.num_generations
-        self._reward_metrics = scores.logged
-        for start, group in zip(range(0, len(scores.total), count), groups, strict=True):
-            found, spread = advantages(scores.total[start : start + count])
-            outcomes = self._outcomes[group[0].sample.origin.number] = []
-            for at, (rollout, advantage) in enumerate(zip(group, found, strict=True), start):
-                metrics = {
-                    **dict.fromkeys(("reward", "reward_mean"), scores.total[at]),
-                    **{f"rewards/{name}": values[at] for name, values in scores.by_name.items()},
-                    "reward_std": spread,
-                    "frac_reward_zero_std": float(not spread),
-                    "advantages": advantage,
-                    "advantages_abs": abs(advantage),
-                }
-                outcomes.append(
-                    Outcome(rollout.completion, advantage, {k: v for k, v in metrics.items() if v is not None})
-                )
+    def __init__(
+        self,
+        model: ModelSource,
+        reward_funcs: str | RewardFunction | Sequence[str | RewardFunction] | None = None,
+        args: GRPOConfig | None = None,
+        train_dataset: GivenRows | None = None,
+        eval_dataset: GivenRows | None = None,
+        processing_class: ProcessorMixin | None = None,
+        reward_processing_classes: Tokenizers = None,
+        *,
+        peft_config: LoraConfig | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: Optimizers = (None, None),
+        teacher_context_config: TeacherContextConfig | None = None,
+        **settings: object,
+    ) -> None:
+        """The arguments are in TRL's order."""
+        args = self.config_class.with_keywords(args, {**settings, "reward_funcs": reward_funcs})
+        rewards = load_rewards(args, args.group(RewardSettings), reward_processing_classes)
+        super().__init__(
+            model,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            peft_config,
+            callbacks,
+            optimizers,
+            teacher_context_config,
+        )
+        self.scorer = Scorer(rewards, self.train_dataset.samples, self.builder.encode.opens_thought)
 
-    def _ask_reference(self, parts: list[list[Rollout]], features: Features) -> list[torch.Tensor | None]:
-        if not self.reference:
-            return [None] * len(parts)
-        self.replica.load(self.reference)
-        model, found = self.replica.model, list[torch.Tensor | None]()
-        for part in parts:
-            seen = features
-            if self.tower_trains:  # the reference keeps the tower that the run began with
-                pixels = {v: p for rollout in part for v, p in rollout.example.pixels.items()}
-                seen = encode_frozen(model, self.family, (v for each in part for v in each.prompt.visuals), pixels)
-            states = completion_states(
-                model, self.family, [each.prompt for each in part], [each.completion for each in part], seen
-            )
-            head, ids = model.get_output_embeddings().weight, sampled_ids(part, states.device)
-            found.append(token_log_probs(states, head, ids, self.args.temperature, self.family.placeholder_ids))
-        return found
+    def setup(self) -> None:
+        self.teacher: Teacher | None = None
+        self.replay: Replay | None = None
+        if isinstance(self.builder, TeacherExampleBuilder):
+            self.teacher = Teacher(self.step, self.builder, self.args.group(DistillationSettings))
+        if self.args.beta:
+            self.weights.add_copy(REFERENCE)
+        if self.args.num_iterations > 1:
+            self.replay = Replay(self.step, self.args.num_iterations, self.collect)
+            self.checkpointer.include(self.replay)
 
-    def save_state(self, folder: Path) -> None:
-        super().save_state(folder)
-        if self.state.global_step % self.args.num_iterations:
-            kept = {number: list(map(asdict, group)) for number, group in self._outcomes.items()}
-            save_by_row(folder, self.args.process_index, kept)
+    @classmethod
+    def load_data(
+        cls, args: GRPOConfig, train: GivenRows | None = None, held_out: GivenRows | None = None
+    ) -> tuple[SampleSet, SampleSet | None]:
+        return run_data(args, train, held_out, teacher=args.teacher_context())
 
-    def load_state(self, folder: Path) -> None:
-        super().load_state(folder)
-        self._outcomes = {number: [Outcome(**each) for each in group] for number, group in load_by_row(folder).items()}
+    @classmethod
+    def make_builder(cls, args: GRPOConfig, family: Family) -> ExampleBuilder:
+        prompts, context = args.group(PromptConfig), args.teacher_context()
+        return TeacherExampleBuilder(family, prompts, context) if context else ExampleBuilder(family, prompts)
+
+    @classmethod
+    def check(cls, args: GRPOConfig, family: Family) -> None:
+        super().check(args, family)
+        external_family(family, args.teacher_model_path, needs_weights=not args.dry_run)
+        if all(isinstance(reward, str) for reward in args.reward_funcs):
+            load_rewards(args, args.group(RewardSettings))
 
 
-GRPOTrainer = Qwen2VLGRPOTrainer
+Qwen2VLGRPOTrainer = GRPOTrainer  # Open-R1-Video's name; it trains every supported family

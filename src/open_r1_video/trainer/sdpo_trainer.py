@@ -1,84 +1,105 @@
 """On-policy self-distillation: the student samples, and learns from a copy of itself that was shown more.
 
-One optimizer step is `prepare_step` (encode, roll out, teacher), then `summed_loss` for each micro-batch. The
-weights do not change in between, so the result is that of running all three passes on each micro-batch in turn.
+The loss is the mean, over the sampled tokens, of the divergence between the two next-token distributions. No gradient
+flows through the teacher or the sampling. It departs from Hübotter et al. (2026) in where the teacher's context comes
+from: the row's annotations first, and only then feedback or a sibling's right reply.
 """
 
-import itertools
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import ClassVar, NamedTuple
 
-import torch
+from open_r1_video.data.dataset import SampleSet
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.plan import Workload
+from open_r1_video.engine.reuse import SampleAhead
+from open_r1_video.engine.run_data import GivenRows, run_data
+from open_r1_video.engine.step import Step
+from open_r1_video.engine.trainer import Prepared, VideoTrainer
+from open_r1_video.generation.rollout import Rollout, count_tokens
+from open_r1_video.losses.chunked import Loss
+from open_r1_video.losses.terms import Scores
+from open_r1_video.models.example_builder import Example
+from open_r1_video.models.family import Family
+from open_r1_video.runs.rollout_results import rollout_results
+from open_r1_video.runs.step_log import RowResult
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.distillation import DistillationSettings
+from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.teacher.context import TeacherContext
+from open_r1_video.teacher.external import external_family
+from open_r1_video.teacher.prompts import TeacherExampleBuilder
+from open_r1_video.teacher.teacher import Teacher
 
-from open_r1_video.errors import notify
-from open_r1_video.models.examples import Example
-from open_r1_video.models.hidden import Features
-from open_r1_video.trainer.chunked_loss import DivergenceTerm
-from open_r1_video.trainer.method_configs import SDPOConfig
-from open_r1_video.trainer.on_policy import OnPolicyTrainer
-from open_r1_video.trainer.rollouts import Rollout, load_by_row, save_by_row
+
+@dataclass(repr=False)
+class SDPOConfig(DistillationSettings, RunConfig):
+    """A run's settings, with the teacher's, its context's and the divergence's."""
+
+    method: ClassVar[str] = "SDPO"
+
+    @property
+    def workload(self) -> Workload:
+        context = self.group(TeacherContextConfig)
+        return Workload(context, self.teacher, self.teacher_model_path, rollout_steps=self.steps_per_generation)
+
+    def headlines(self) -> dict[str, object]:
+        return self.teacher_headlines()
+
+    def teacher_context(self) -> TeacherContext:
+        return TeacherContext.of(self.group(DistillationSettings), self.num_generations)
 
 
-@dataclass(frozen=True)
-class MicroBatch:
+class MicroBatch(NamedTuple):
     rollouts: list[Rollout]
-    features: Features
-    divergence: DivergenceTerm  # holds the teacher's hidden states
+    teacher_scores: Scores
 
 
-class Qwen2VLSDPOTrainer(OnPolicyTrainer):
-    """Trains every supported family, despite its name."""
-
+class SDPOTrainer(VideoTrainer[SDPOConfig, MicroBatch]):
     config_class = SDPOConfig
+    builder: TeacherExampleBuilder
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        # Between steps both are empty, unless --steps_per_generation has drawn ahead.
-        self._drawn: dict[int, list[list[int]]] = {}
-        self._features: Features = {}
+    def prepare_step(self, examples: list[Example], micro_batches: int) -> Prepared[MicroBatch]:
+        # The student answers from its own prompt. A live teacher shares its weights, and so can reuse its cache.
+        rollouts, cache = self.sampler.sample(examples, self.state.global_step, keep_cache=self.teacher.is_live)
+        # The teacher reads those same tokens, after a prompt that shows it more.
+        rollouts = self.teacher.add_hindsight(rollouts)
+        batches = [
+            MicroBatch(part, self.teacher.score(part, cache)) for part in self.step.split(rollouts, micro_batches)
+        ]
+        return Prepared(batches, count_tokens(rollouts))
+
+    def micro_batch_loss(self, batch: MicroBatch) -> Loss:
+        # The student reads them again, with gradient, and moves towards the teacher at every token.
+        divergence = self.teacher.divergence(batch.rollouts, batch.teacher_scores)
+        return self.step.student_loss(batch.rollouts, [divergence])
+
+    def report(self, batch: MicroBatch, loss: Loss) -> list[RowResult]:
+        return rollout_results(batch.rollouts, loss.metrics, self.builder.encode, self.args.leak_phrases)
+
+    def evaluation_metrics(self, data: SampleSet) -> dict[str, float]:
+        return super().evaluation_metrics(data) | self.teacher.evaluate(self.evaluator, data)
+
+    def setup(self) -> None:
+        self.teacher = Teacher(self.step, self.builder, self.args.group(DistillationSettings))
+        self.sampler: Step | SampleAhead = self.step
         if self.args.steps_per_generation > 1:
-            notify(f"Slightly off-policy: rollouts are up to {self.args.steps_per_generation - 1} steps old.")
+            self.sampler = SampleAhead(self.step, self.args.steps_per_generation, self.upcoming_examples)
+            self.checkpointer.include(self.sampler)
 
-    @torch.no_grad()
-    def prepare_step(self, batches: list[list[Example]]) -> tuple[list[Any], int]:
-        assert self.teacher
-        examples = [example for batch in batches for example in batch]
-        place = self.state.global_step % self.args.steps_per_generation
-        if not place:
-            self._drawn, self._features = {}, {}
-        later = self.later_steps(self.args.steps_per_generation - 1 - place)
-        self.load_student()
-        fresh = [[each for each in step if each.origin.number not in self._drawn] for step in (examples, *later)]
-        features = self.encode([*examples, *itertools.chain(*fresh)], self._features)
-        drawn = {**self._drawn, **self.sample(fresh, features)}
-        with self.step_log.timing("teacher"):
-            groups = [self.group(example, drawn[example.origin.number]) for example in examples]
-            self.teacher.load()
-            parts = self.split(groups, len(batches))
-            divergences = self.ask_teacher(parts, features)
-        self._keep_for([*itertools.chain(*later)], drawn, features)
-        inputs = [MicroBatch(part, features, divergence) for part, divergence in zip(parts, divergences, strict=True)]
-        return inputs, sum(len(rollout.completion) for part in parts for rollout in part)
+    @classmethod
+    def load_data(
+        cls, args: SDPOConfig, train: GivenRows | None = None, held_out: GivenRows | None = None
+    ) -> tuple[SampleSet, SampleSet | None]:
+        return run_data(args, train, held_out, teacher=args.teacher_context())
 
-    def summed_loss(self, batch: MicroBatch) -> torch.Tensor:
-        total = self.student_loss(batch.rollouts, batch.features, [(batch.divergence, 1.0)])
-        self.record(batch.rollouts, batch.divergence)
-        return total
+    @classmethod
+    def make_builder(cls, args: SDPOConfig, family: Family) -> TeacherExampleBuilder:
+        return TeacherExampleBuilder(family, args.group(PromptConfig), args.teacher_context())
 
-    def _keep_for(self, later: list[Example], drawn: dict[int, list[list[int]]], features: Features) -> None:
-        self._drawn = {example.origin.number: drawn[example.origin.number] for example in later}
-        shown = [] if self.tower_trains else [visual for example in later for visual in example.student.visuals]
-        self._features = {visual: features[visual] for visual in shown if visual in features}
-
-    def save_state(self, folder: Path) -> None:
-        super().save_state(folder)
-        if self._drawn:
-            save_by_row(folder, self.args.process_index, self._drawn)
-
-    def load_state(self, folder: Path) -> None:
-        super().load_state(folder)
-        self._drawn = load_by_row(folder) if self.args.steps_per_generation > 1 else {}
+    @classmethod
+    def check(cls, args: SDPOConfig, family: Family) -> None:
+        super().check(args, family)
+        external_family(family, args.teacher_model_path, needs_weights=not args.dry_run)
 
 
-SDPOTrainer = Qwen2VLSDPOTrainer
+Qwen2VLSDPOTrainer = SDPOTrainer  # Open-R1-Video's name; it trains every supported family

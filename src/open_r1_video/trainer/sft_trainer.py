@@ -5,21 +5,35 @@ earlier turns as they were, a row is one sequence; where it rewrites them, by dr
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.data.dialogues import join_rows
 from open_r1_video.data.samples import Sample
-from open_r1_video.models.examples import Example, ExampleBuilder
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.run_data import GivenRows, run_data
+from open_r1_video.engine.step import in_parts
+from open_r1_video.engine.trainer import Prepared, VideoTrainer
+from open_r1_video.losses.chunked import Loss
+from open_r1_video.losses.terms import cross_entropy
+from open_r1_video.models.example_builder import Example, ExampleBuilder
+from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import Tokens, encode_with_gradient, states_at
 from open_r1_video.models.prompts import Prompt
-from open_r1_video.trainer.base import VideoTrainer
-from open_r1_video.trainer.chunked_loss import TokenTerm
-from open_r1_video.trainer.method_configs import SFTConfig
-from open_r1_video.trainer.run_data import run_data
-from open_r1_video.trainer.step_log import RowResult
+from open_r1_video.runs.step_log import RowResult
+from open_r1_video.settings.fields import setting
+from open_r1_video.settings.prompts import PromptConfig
+
+
+@dataclass(repr=False)
+class SFTConfig(RunConfig):
+    method: ClassVar[str] = "SFT"
+
+    include_reasoning: bool = setting(True, "Learn the rows' reasoning, and not only their answers.")
+    max_completion_length: int = setting(4096, "Tokens in a reply. A row with a longer one is skipped.")
+    learning_rate: float = setting(1e-5, "The peak learning rate.")
 
 
 class Passage(NamedTuple):
@@ -31,34 +45,74 @@ class Passage(NamedTuple):
 
     @property
     def learnt(self) -> list[int]:
+        """The positions of the assistant's tokens."""
         start = len(self.prompt.ids)
         return [at for span in (*self.earlier, range(start, start + len(self.reply))) for at in span]
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    examples: list[Example]
-    passages: list[list[Passage]]  # of each example
+class Dialogue(NamedTuple):
+    example: Example
+    passages: list[Passage]
+
+    @property
+    def learnt_tokens(self) -> int:
+        return sum(len(passage.learnt) for passage in self.passages)
 
 
-class DialogueBuilder(ExampleBuilder):
-    def __call__(self, sample: Sample) -> Example | Skip:
-        longest, limit = (
-            max((len(self.encode.reply(text)) for text in sample.targets), default=0),
-            self.config.max_completion_length,
-        )
-        if longest > limit:  # a cut target would teach the model never to stop
-            return Skip(sample.origin, f"its reply has {longest} tokens, and --max_completion_length is {limit}")
-        return super().__call__(sample)
-
-
-class SFTTrainer(VideoTrainer):
-    args: SFTConfig
+class SFTTrainer(VideoTrainer[SFTConfig, list[Dialogue]]):
     config_class = SFTConfig
-    builder_class = DialogueBuilder
+
+    def prepare_step(self, examples: list[Example], micro_batches: int) -> Prepared[list[Dialogue]]:
+        # Similar lengths share a micro-batch, to save padding.
+        examples = sorted(examples, key=lambda example: -len(example.student.ids))
+        dialogues = [Dialogue(example, self.passages(example)) for example in examples]
+        batches = in_parts(dialogues, self.args.per_device_train_batch_size, micro_batches)
+        return Prepared(batches, sum(dialogue.learnt_tokens for dialogue in dialogues))
+
+    def micro_batch_loss(self, batch: list[Dialogue]) -> Loss:
+        model, passages = self.step.student, [passage for dialogue in batch for passage in dialogue.passages]
+        rows = [Tokens.of(passage.prompt, model, self.family).extend(passage.reply) for passage in passages]
+        pixels = {visual: frames for dialogue in batch for visual, frames in dialogue.example.pixels.items()}
+        predicting = [[at - 1 for at in passage.learnt] for passage in passages]
+        with self.step.autocast():
+            features = encode_with_gradient(model, self.family, (v for row in rows for v in row.visuals), pixels)
+            hidden = states_at(model, self.family, rows, predicting, features)
+        ids = [token for row, passage in zip(rows, passages, strict=True) for token in row.ids[passage.learnt].tolist()]
+        tokens = torch.tensor(ids, dtype=torch.long, device=hidden.device)
+        return self.step.output_loss(hidden, tokens, [cross_entropy()])
+
+    def passages(self, example: Example) -> list[Passage]:
+        """One for each reply, joined wherever a prompt begins with the previous passage."""
+        encode, targets = self.builder.encode, self.step.samples[example.origin.number].targets
+        passages: list[Passage] = []
+        for later, target in zip(range(len(targets) - 1, -1, -1), targets, strict=True):
+            prompt, earlier = encode(example.student.turns[: -2 * later]) if later else example.student, []
+            if passages and prompt.ids[: len(whole := passages[-1].prompt.ids + passages[-1].reply)] == whole:
+                last = passages.pop()
+                earlier = [*last.earlier, range(len(last.prompt.ids), len(whole))]
+            passages.append(Passage(prompt, encode.reply(target), earlier))
+        return passages
+
+    def report(self, batch: list[Dialogue], loss: Loss) -> list[RowResult]:
+        losses = loss.metrics["cross_entropy"].cpu().split([each.learnt_tokens for each in batch]) if batch else ()
+        results = []
+        for (example, passages), own in zip(batch, losses, strict=True):
+            last = passages[-1]
+            sample = {
+                "id": example.origin.id,
+                "student_prompt": self.builder.encode.readable(last.prompt.ids),
+                "completion": self.family.tokenizer.decode(last.reply),
+                "completion_ids": last.reply,
+            }
+            sums = {"cross_entropy": (own.sum().item(), len(own))}
+            lengths = {"completion_length": float(len(own)), "prompt_length": len(last.prompt.ids)}
+            results.append(RowResult(example.origin, 0, sums, lengths, sample=sample))
+        return results
 
     @classmethod
-    def load_data(cls, args: Any, train: Any = None, held: Any = None) -> tuple[SampleSet, SampleSet | None]:
+    def load_data(
+        cls, args: SFTConfig, train: GivenRows | None = None, held_out: GivenRows | None = None
+    ) -> tuple[SampleSet, SampleSet | None]:
         def add_targets(data: SampleSet) -> None:
             data.samples = join_rows(data.samples, args.include_reasoning)
             bare = sum("<think>" not in sample.targets[0] for sample in data.samples)
@@ -68,51 +122,16 @@ class SFTTrainer(VideoTrainer):
                     'With --prompt_template "{question}" they are learnt as they stand.'
                 )
 
-        return run_data(args, train, held, add_targets)
+        return run_data(args, train, held_out, add_targets)
 
-    def prepare_step(self, batches: list[list[Example]]) -> tuple[list[Any], int]:
-        # Like lengths share a micro-batch, to save padding.
-        examples = sorted((example for batch in batches for example in batch), key=lambda each: -len(each.student.ids))
-        size = self.args.per_device_train_batch_size
-        parts = [examples[at * size : (at + 1) * size] for at in range(len(batches))]
-        inputs = [MicroBatch(part, [self.passages(example) for example in part]) for part in parts]
-        return inputs, sum(len(passage.learnt) for batch in inputs for row in batch.passages for passage in row)
+    @classmethod
+    def make_builder(cls, args: SFTConfig, family: Family) -> ExampleBuilder:
+        return DialogueBuilder(family, args.group(PromptConfig))
 
-    def passages(self, example: Example) -> list[Passage]:
-        encode, turns, targets = self.builder.encode, example.student.turns, self.samples[example.origin.number].targets
-        found: list[Passage] = []
-        for later, target in zip(range(len(targets) - 1, -1, -1), targets, strict=True):
-            prompt, earlier = encode(turns[: -2 * later]) if later else example.student, []
-            if found and prompt.ids[: len(whole := found[-1].prompt.ids + found[-1].reply)] == whole:
-                last = found.pop()
-                earlier = [*last.earlier, range(len(last.prompt.ids), len(whole))]
-            found.append(Passage(prompt, encode.reply(target), earlier))
-        return found
 
-    def summed_loss(self, batch: MicroBatch) -> torch.Tensor:
-        passages, model = [passage for row in batch.passages for passage in row], self.student
-        rows = [Tokens.of(each.prompt, model, self.family).extend(each.reply) for each in passages]
-        pixels = {visual: frames for example in batch.examples for visual, frames in example.pixels.items()}
-        with self.autocast():
-            features = encode_with_gradient(model, self.family, (v for row in rows for v in row.visuals), pixels)
-            hidden = states_at(
-                model, self.family, rows, [[at - 1 for at in each.learnt] for each in passages], features
-            )
-        ids = [token for row, each in zip(rows, passages, strict=True) for token in row.ids[each.learnt].tolist()]
-        likelihood = TokenTerm(torch.tensor(ids, dtype=torch.long, device=hidden.device), lambda log_p, at: -log_p)
-        total = self.output_loss(hidden, [(likelihood, 1.0)])
-
-        losses, start = -likelihood.positions()[0].cpu(), 0
-        for example, row in zip(batch.examples, batch.passages, strict=True):
-            count, last = sum(len(passage.learnt) for passage in row), row[-1]
-            sums = {"cross_entropy": (losses[start : start + count].sum().item(), count)}
-            sample = {
-                "id": example.origin.id,
-                "student_prompt": self.builder.encode.readable(last.prompt.ids),
-                "completion": self.family.tokenizer.decode(last.reply),
-                "completion_ids": last.reply,
-            }
-            lengths = {"completion_length": float(count), "prompt_length": len(last.prompt.ids)}
-            self.step_log.rows.append(RowResult(example.origin, 0, sums, lengths, sample=sample))
-            start += count
-        return total
+class DialogueBuilder(ExampleBuilder):
+    def __call__(self, sample: Sample) -> Example | Skip:
+        longest = max((len(self.encode.reply(text)) for text in sample.targets), default=0)
+        if longest > (limit := self.config.max_completion_length):  # a cut target would teach the model never to stop
+            return Skip(sample.origin, f"its reply has {longest} tokens, and --max_completion_length is {limit}")
+        return super().__call__(sample)

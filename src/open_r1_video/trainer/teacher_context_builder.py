@@ -1,6 +1,6 @@
 """The teacher's context as plain chat messages, for use outside the trainer.
 
-The trainer takes the same steps through `data.samples` and `data.context`, but decodes key frames in its loader.
+The trainer takes the same steps through `data.samples` and `teacher.sections`, but decodes key frames in its loader.
 """
 
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from open_r1_video.data.formats.timestamps import parse_timestamp
 from open_r1_video.data.media.locator import resolve_path
 from open_r1_video.data.media.visuals import MediaReader
 from open_r1_video.data.messages import Media, Turn, append_to_last_turn, content_items
-from open_r1_video.data.samples import Origin, RowReader
+from open_r1_video.data.samples import Origin, RowReader, Sample
 from open_r1_video.data.text import (
     extract_answer_from_conversation,
     extract_question_and_options,
@@ -34,6 +34,7 @@ from open_r1_video.data.text import (
 from open_r1_video.errors import RowError
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
+from open_r1_video.teacher.sections import render_annotations
 
 __all__ = [
     "TeacherContextBuilder",
@@ -71,7 +72,7 @@ class TeacherContextBuilder:
             raise RowError("the prompt has no user turn to add the context to")
         asked = "\n".join(item.get("text") or "" for item in turn["content"])
         context = self._context(conversations, asked, temporal_grounding, video_path, video_base_dir)
-        turn["content"] += content_items(context.parts())
+        turn["content"] += content_items(_parts(context))
         return messages
 
     def build_extra_context_only(
@@ -83,7 +84,7 @@ class TeacherContextBuilder:
         video_base_dir: str | None = None,
     ) -> list[dict[str, Any]]:
         """A list of one user message. `question_text` supplies the options if the conversation lacks them."""
-        parts = self._context(conversations, question_text, temporal_grounding, video_path, video_base_dir).parts()
+        parts = _parts(self._context(conversations, question_text, temporal_grounding, video_path, video_base_dir))
         first = [str(part).lstrip("\n") for part in parts[:1]]
         return [{"role": "user", "content": content_items([*first, *parts[1:]])}]
 
@@ -130,7 +131,7 @@ def convert_video_r2_to_sdpo_format(
     return {
         "id": sample.get("id"),
         "prompt": _messages(read.turns),
-        "teacher_prompt": _messages(append_to_last_turn(read.turns, context.parts())),
+        "teacher_prompt": _messages(append_to_last_turn(read.turns, _parts(context))),
         "video": video and video.source,
         "teacher_context": _as_dict(context),
     }
@@ -171,6 +172,10 @@ def _decoded_key_frames(
     frames = key_frames(video, reader.index(video), spans, config)
     arrays = reader.frames(reader.index(video), [(media.frame or 0, None) for _, media in frames])
     return tuple((label, Media("image", Image.fromarray(a))) for (label, _), a in zip(frames, arrays, strict=True))
+
+
+def _parts(context: Context[Media]) -> list[str | Media]:
+    return render_annotations(Sample(Origin(0, None, None, 1), (), context))
 
 
 def _video(path: str, base_dir: str | None = None) -> Media:

@@ -1,0 +1,1 @@
+"""The one `transformers.Trainer` subclass, and its parts. The engine knows no method by name."""

@@ -1,0 +1,191 @@
+"""The adapter between our groups of settings and `transformers.TrainingArguments`, which Trainer needs flat."""
+
+import contextlib
+import copy
+import dataclasses
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, ClassVar, Self
+
+import torch
+from transformers import TrainingArguments
+from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
+
+from open_r1_video.engine import hub_token, zero
+from open_r1_video.engine.plan import Workload, dtype_of, evaluation_schedule, make_plan
+from open_r1_video.errors import UserError, one_line, require_at_least, require_positive
+from open_r1_video.settings.data import DataConfig
+from open_r1_video.settings.fields import Settings, setting, subset
+from open_r1_video.settings.model import LoraSettings, ModelSettings
+from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.settings.run import DryRunSettings, OutputSettings, RowSettings, SamplingSettings, StepSettings
+
+# These describe one launch, not the run. The token must not reach a file that people share.
+_NOT_RECORDED = ("local_rank", "hub_token", "activation_checkpointing", "activation_checkpointing_kwargs")
+# Trainer's own settings are derived from these when a config is made, so a trainer's keywords cannot change them.
+_FIXED_AT_CREATION = {"rows_per_step", "warmup_ratio", "torch_dtype"}
+
+
+@dataclass(repr=False)
+class RunConfig(
+    DryRunSettings,
+    OutputSettings,
+    StepSettings,
+    SamplingSettings,
+    LoraSettings,
+    RowSettings,
+    DataConfig,
+    PromptConfig,
+    ModelSettings,
+    TrainingArguments,
+):
+    """The settings of every method. A method's config adds its own groups.
+
+    The fields hold effective values, as Trainer expects. `given` keeps what the user wrote, and `plan` what follows
+    from that on this machine.
+    """
+
+    method: ClassVar[str] = "Custom"
+    best_metric: ClassVar[tuple[str, bool]] = "accuracy", True  # what picks the best checkpoint, and if more is better
+
+    # TrainingArguments' own, with other defaults.
+    output_dir: str = setting("trainer_output", "Where the model, checkpoints and logs go.")
+    deepspeed: dict | str | None = setting(None, "A DeepSpeed config's file, or zero2, zero3 or zero3_offload.")
+    gradient_accumulation_steps: int = setting(None, "Micro-batches in a step: 1, or as --rows_per_step needs.")
+    learning_rate: float = setting(2e-6, "The peak learning rate.")
+    warmup_steps: float = setting(None, "Steps that warm up; below 1, their share.")
+    per_device_train_batch_size: int = setting(2, "Rows in one micro-batch on one device.")
+    num_train_epochs: float = setting(1.0, "Passes over the data.")
+    bf16: bool = setting(True, "Compute in bf16, with fp32 master weights, where the hardware can.")
+    gradient_checkpointing: bool = setting(True, "Recompute activations, to save memory.")
+    logging_steps: float = setting(1, "Steps between lines of metrics.jsonl.")
+    report_to: None | str | list[str] = field(default="swanlab", metadata={"nargs": "+", "help": "Or none."})  # noqa: RUF036
+    eval_strategy: str = setting(None, "no, steps or epoch; by default steps if there are rows to evaluate on.")
+    eval_steps: float | None = setting(None, "Steps between evaluations; below 1, their share. By default 0.1.")
+    eval_on_start: bool = setting(None, "Evaluate before the first step; by default whenever the run evaluates.")
+    save_steps: float = setting(100, "Steps between checkpoints.")
+    save_total_limit: int | None = setting(2, "Checkpoints kept.")
+    dataloader_num_workers: int = setting(None, "Processes that decode video; by default up to 4, by the cores free.")
+    resume_from_checkpoint: str | None = setting(None, "A checkpoint's folder, or auto for the newest complete one.")
+
+    def __post_init__(self) -> None:
+        self.given = {name: value for name, value in self._fields().items() if name != "hub_token"}
+        self._check_and_derive()
+        self.plan = make_plan(self.given)
+        vars(self).update(self.plan.fields)
+        self.notes = list(self.plan.notes)  # shown once the inputs are known to be good, so that an error stands alone
+        self.schedule_evaluation(bool(self.eval_jsonl_path or self.eval_ratio or self.load_best_model_at_end))
+        if self.use_cpu:
+            zero.keep_to_cpu()
+        if self.deepspeed:
+            zero.start(self.use_cpu, self.ddp_timeout)
+        try:
+            TrainingArguments.__post_init__(self)
+        except ValueError as error:
+            raise UserError(one_line(error)) from error
+        self._drop_missing_loggers()
+        hub_token.protect(self, self.workload.keeps_rollouts)
+        if self.n_gpu > 1:
+            self._n_gpu = 1  # or Trainer would use DataParallel
+            self.notes.append("Using one GPU. To use them all, launch with deepspeed or torchrun.")
+
+    def check(self) -> None:
+        require_positive(self, "num_train_epochs")
+        require_at_least(self, 1, "per_device_train_batch_size", "per_device_eval_batch_size")
+        require_at_least(self, 1, "gradient_accumulation_steps")
+        require_at_least(self, 0, "learning_rate", "dataloader_num_workers", "seed", "data_seed")
+        if self.train_sampling_strategy not in ("random", "sequential"):
+            raise UserError("--train_sampling_strategy must be random or sequential: lengths are not known in advance")
+        for name in ("fsdp", "label_smoothing_factor", "auto_find_batch_size", "save_on_each_node"):
+            if getattr(self, name):
+                raise UserError(f"--{name} is not supported")
+
+    @property
+    def workload(self) -> Workload:
+        """What the method asks of the engine, beyond one step on each batch with one set of weights."""
+        return Workload()
+
+    def headlines(self) -> dict[str, object]:
+        """The method's lines of the banner."""
+        return {}
+
+    @property
+    def step_rows(self) -> int:
+        """The rows of one optimizer step, on all ranks."""
+        ranks = self.plan.ranks if self.dry_run else self.world_size
+        return self.rows_per_step or ranks * self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return dtype_of(self.bf16, self.fp16)
+
+    def schedule_evaluation(self, has_rows: bool) -> None:
+        """A trainer that is given an evaluation dataset calls this again."""
+        vars(self).update(evaluation_schedule(self.given, has_rows, *self.best_metric))
+
+    @classmethod
+    def with_keywords(cls, args: Self | None, keywords: dict[str, object]) -> Self:
+        """A trainer's own copy of `args`, with those of its keyword settings that are not None."""
+        if not isinstance(args, cls | None):
+            raise UserError(f"args must be a {cls.__name__}, not a {type(args).__name__}")
+        made = copy.copy(args or cls())
+        ours = made._fields().keys() - {each.name for each in dataclasses.fields(TrainingArguments)}
+        if unknown := sorted(keywords.keys() - (ours - _FIXED_AT_CREATION)):
+            raise TypeError(f"unexpected keyword argument {unknown[0]!r}; settings go in `args`")
+        changes = {name: value for name, value in keywords.items() if value is not None}
+        vars(made).update(changes, given=made.given | changes, notes=list(made.notes))
+        made._check_and_derive()
+        return made
+
+    @contextlib.contextmanager
+    def overriding(self, **values: object) -> Iterator[None]:
+        """Hide settings from a part of Trainer whose job we do ourselves."""
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Trainer's loggers want JSON, and a setting may hold a function."""
+        return {name: _plain(value) for name, value in super().to_dict().items()}
+
+    def recorded(self) -> dict[str, object]:
+        """Every effective setting, as plain values that `--config` reads back."""
+        # Repeating a run must neither erase it nor tie it to this machine's lack of a GPU.
+        values = self._fields() | {"overwrite_output_dir": False, "use_cpu": self.given["use_cpu"]}
+        return {name: _plain(value) for name, value in values.items() if name not in _NOT_RECORDED}
+
+    def _fields(self) -> dict[str, object]:
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.init}
+
+    def _check_and_derive(self) -> None:
+        Settings.__post_init__(self)
+        vars(self).update(self.effective_values())
+
+    def _drop_missing_loggers(self) -> None:
+        available = ("swanlab", *get_available_reporting_integrations())
+        for name in [name for name in self.report_to or () if name not in available]:
+            if name not in INTEGRATION_TO_CALLBACK:
+                raise UserError(f"--report_to {name} is unknown; the usual values are swanlab and none")
+            self.report_to = [each for each in self.report_to or () if each != name]
+            self.notes.append(f"Warning: {name} is not installed, so nothing is reported to it; see metrics.jsonl.")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, torch.nn.Module):
+        return value.name_or_path
+    if inspect.isfunction(value):
+        return f"{inspect.getfile(value)}:{value.__qualname__}"
+    if dataclasses.is_dataclass(value) and type(value).__str__ is object.__str__:
+        return _plain(subset(value, type(value)))
+    return value if isinstance(value, str | int | float | None) else str(value)

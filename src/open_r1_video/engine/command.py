@@ -1,0 +1,95 @@
+"""The parts of a training command. `sdpo.py` shows them in order."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+from accelerate import PartialState
+
+from open_r1_video import cli
+from open_r1_video.data.dataset import SampleSet
+from open_r1_video.engine import preemption
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.checkpoints import find_resume
+from open_r1_video.engine.dry_run import dry_run
+from open_r1_video.engine.failures import explaining_out_of_memory
+from open_r1_video.engine.trainer import VideoTrainer
+from open_r1_video.errors import UserError
+from open_r1_video.models.family import Family
+from open_r1_video.models.loading import load_family
+from open_r1_video.settings.fields import listed
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def parse(config_class: type[Config], argv: Sequence[str] | None, description: str | None) -> Config:
+    """Flags and `--config`. An `--output_dir` that holds another run is refused here, before anything slow."""
+    args = config_class(**cli.parse_settings(config_class, argv, description))
+    if not args.model_name_or_path:
+        raise UserError("--model_name_or_path is required")
+    if not args.dry_run:
+        find_resume(args, args.resume_from_checkpoint)
+    return args
+
+
+def announce(method: type[VideoTrainer], args: RunConfig, rows: SampleSet, held_out: SampleSet | None) -> Family:
+    """Check the model without reading its weights, and print the banner. With `--dry_run`, print the whole plan."""
+    family = load_family(str(args.model_name_or_path), needs_weights=not args.dry_run)
+    method.check(args, family)
+    builder = method.make_builder(args, family)
+    if args.process_index == 0:
+        print(banner(args, rows, held_out), flush=True)
+        if args.dry_run:
+            print(dry_run(args, builder, rows))
+    return family
+
+
+@contextlib.contextmanager
+def running(args: RunConfig) -> Iterator[None]:
+    """Around building, training and saving: a signal saves and stops, and running out of memory is explained."""
+    with preemption.listening(), explaining_out_of_memory(args):
+        try:
+            yield
+        except preemption.Preempted as stop:
+            PartialState().destroy_process_group()
+            preemption.leave(stop)
+
+
+def finish(trainer: VideoTrainer) -> None:
+    args = trainer.args
+    if args.process_index == 0:
+        print(f"The model is in {args.output_dir}")
+        if best := trainer.state.best_model_checkpoint:
+            name, value = args.best_metric[0], trainer.state.best_metric
+            shown = f"{value:.1%}" if name == "accuracy" else f"{value:.3g}"
+            print(f"The best checkpoint, with a held-out {name} of {shown}, is {best}")
+    trainer.accelerator.end_training()
+
+
+def train(kind: type[VideoTrainer], argv: Sequence[str] | None, description: str | None) -> None:
+    """All of these in order, which makes a command of any method."""
+    args = parse(kind.config_class, argv, description)
+    rows, held_out = kind.load_data(args)
+    family = announce(kind, args, rows, held_out)
+    if args.dry_run:
+        return
+    with running(args):
+        model, processor = str(args.model_name_or_path), family.processor
+        trainer = kind(model, args=args, train_dataset=rows, eval_dataset=held_out, processing_class=processor)
+        trainer.train()
+        trainer.save_model()
+    finish(trainer)
+
+
+def banner(args: RunConfig, data: SampleSet, held_out: SampleSet | None) -> str:
+    lines = {
+        "Model": args.model_name_or_path,
+        "Dataset": ", ".join(listed(args.jsonl_path)) or args.dataset_name,
+        "Output": args.output_dir,
+        **args.headlines(),
+        "Samples": f"{len(data)} loaded, {len(data.skipped)} skipped",
+        "Evaluation": f"{len(held_out)} rows" if held_out else "none (--eval_ratio shows whether the run is working)",
+    }
+    rule = "=" * 60
+    title = f"{args.method} Training Configuration"
+    return "\n".join([rule, title, rule, *(f"{name}: {value}" for name, value in lines.items()), rule])

@@ -1,0 +1,189 @@
+"""Uploads to the Hugging Face Hub.
+
+Trainer's own would send the whole output folder, which holds prompts, answers and frames, and pickle the token into
+it. Here only listed files are sent, without the settings and paths that describe the user's data or machine.
+"""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import CommitInfo
+from transformers import Trainer, TrainingArguments
+from transformers.utils.hub import PushInProgress, hf_api
+
+from open_r1_video.engine.checkpoints import ADAPTER_FOLDER, MANIFEST
+from open_r1_video.errors import UserError, notify, one_line
+from open_r1_video.runs.files import CONFIG_FILE, write_config
+
+_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json")
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_DRIVING = ("driving.json", "driving.safetensors")
+_CONFIGS = (
+    "config.json",
+    "generation_config.json",
+    "processor_config.json",
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+_TOKENIZER = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+_TEMPLATES = ("special_tokens_map.json", "chat_template.jinja", "additional_chat_templates/*.jinja")
+_MODEL = (*_WEIGHTS, *_DRIVING, *_CONFIGS, *_TOKENIZER, *_TEMPLATES, CONFIG_FILE)
+_TRAINER_STATE = "trainer_state.json"
+_OPTIMIZER = ("optimizer.pt", "scheduler.pt", "scaler.pt", "latest", "global_step*/*_states.pt")
+_RESUME = (*_OPTIMIZER, "rng_state*.pth", "teacher-*-of-*.safetensors", "health.json", _TRAINER_STATE, MANIFEST)
+_STAGING_PREFIX = "_hub_upload_"
+
+
+def open_repo(args: TrainingArguments, token: str | None, private: bool | None) -> str:
+    """Create the repository and its branch unless they exist, and return the repository's full name."""
+    name = args.hub_model_id or Path(args.output_dir or "").absolute().name
+    token = args.hub_token if token is None else token
+    private = args.hub_private_repo if private is None else private
+    try:
+        name = hf_api().create_repo(name, token=token, private=private, exist_ok=True).repo_id
+        stays_public = private and not hf_api().model_info(name, token=token).private
+        if args.hub_revision and not stays_public and not re.fullmatch(r"main|refs/pr/\d+", args.hub_revision):
+            hf_api().create_branch(name, branch=args.hub_revision, token=token, exist_ok=True)
+    except Exception as error:
+        raise UserError(f"cannot create {name} on the Hub: {one_line(error)}") from error
+    if stays_public:
+        raise UserError(f"--hub_private_repo cannot hide {name}, which exists and is public: choose another name")
+    for leftover in Path(args.output_dir or "").glob(f"{_STAGING_PREFIX}*"):  # from a run that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
+    return name
+
+
+def push_model(
+    trainer: Trainer,
+    commit_message: str | None = "End of training",
+    blocking: bool = True,
+    token: str | None = None,
+    revision: str | None = None,
+    private: bool | None = None,
+    **card: Any,
+) -> CommitInfo | Future[CommitInfo] | None:
+    """`Trainer.push_to_hub`: save the model, then upload it with its card. All ranks must call this."""
+    trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
+    if trainer.hub_model_id is None:
+        trainer.init_hf_repo(token=token, private=private)
+    trainer.save_model(_internal_call=True)
+    if not trainer.is_world_process_zero():
+        return None
+    tags = card.pop("tags", None) or []
+    tags = [*([tags] if isinstance(tags, str) else tags), *(getattr(trainer.model, "model_tags", None) or ())]
+    trainer.create_model_card(**{"model_name": str(trainer.hub_model_id).split("/")[-1], **card}, tags=tags)
+    adapter = [f"{ADAPTER_FOLDER}/{name}" for name in (*_ADAPTER, CONFIG_FILE)]
+    files = _listed(Path(trainer.args.output_dir or ""), (*_MODEL, *adapter, "README.md"))
+    job = _upload(trainer, files, (*_WEIGHTS, *_ADAPTER, *_DRIVING, *adapter), commit_message, token, revision)
+    return job.result() if blocking else job
+
+
+def push_checkpoint(trainer: Trainer, folder: Path) -> None:
+    """Upload a complete checkpoint in the background, as `hub_strategy` asks. For the main process alone."""
+    args, earlier = trainer.args, trainer.push_in_progress
+    busy = earlier is not None and not earlier.is_done()
+    if args.hub_strategy == "end" or (busy and not args.hub_always_push and args.hub_strategy != "all_checkpoints"):
+        return
+    trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
+    files, replaced = _listed(folder, _MODEL), [*_WEIGHTS, *_ADAPTER]
+    # Never at the top: transformers would apply it again to the merged model that ends up there.
+    files |= _listed(folder, _ADAPTER, f"{ADAPTER_FOLDER}/")
+    if args.hub_strategy != "every_save":
+        prefix = "last-checkpoint/" if args.hub_strategy == "checkpoint" else f"{folder.name}/"
+        files |= _listed(folder, (*_MODEL, *_ADAPTER, *_RESUME), prefix)
+        replaced.append(f"{prefix}*")
+
+    def warn(job: Future[CommitInfo]) -> None:
+        if error := job.exception():
+            notify(f"Warning: {error}. Training goes on.")
+
+    job = _upload(trainer, files, tuple(replaced), f"Training in progress, step {trainer.state.global_step}")
+    job.add_done_callback(warn)
+    # Trainer waits for this at the end of training.
+    trainer.push_in_progress = PushInProgress([job])  # type: ignore[arg-type, assignment]
+
+
+def set_aside_adapter(folder: Path) -> None:
+    """Earlier versions' uploads left an adapter here, which transformers would apply on top of the merged model."""
+    for path in _listed(folder, _ADAPTER).values():
+        os.renames(path, folder / "earlier_adapter" / path.name)
+        notify(f"Moved {path} into earlier_adapter/, as it would be loaded on top of the saved model.")
+
+
+def _listed(folder: Path, patterns: tuple[str, ...], prefix: str = "") -> dict[str, Path]:
+    """The matching files, by their names in the repository."""
+    return {prefix + path.relative_to(folder).as_posix(): path for each in patterns for path in folder.glob(each)}
+
+
+def _upload(
+    trainer: Trainer,
+    files: dict[str, Path],
+    replaced: tuple[str, ...],
+    message: str | None,
+    token: str | None = None,
+    revision: str | None = None,
+) -> Future[CommitInfo]:
+    """Queue one commit, which also deletes the repository's other files that match `replaced`. Commits keep order."""
+    args, repo = trainer.args, str(trainer.hub_model_id)
+    staging = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=args.output_dir))
+    # Manifests last, as they record the sizes of the other staged files.
+    for name in sorted(files, key=lambda name: files[name].name == MANIFEST):
+        _stage(files[name], staging / name)
+
+    def commit() -> CommitInfo:
+        try:
+            return hf_api().upload_folder(
+                repo_id=repo,
+                folder_path=staging,
+                commit_message=message,
+                token=args.hub_token if token is None else token,
+                revision=revision or args.hub_revision,
+                delete_patterns=list(replaced),
+            )
+        except Exception as error:
+            raise UserError(
+                f"cannot upload to {repo} ({one_line(error)}); the files are in {args.output_dir}"
+            ) from error
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    return hf_api().run_as_future(commit)
+
+
+def _stage(source: Path, target: Path) -> None:
+    """Make the file as it is to be uploaded. It stays whole if its checkpoint is deleted in the meantime."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if source.name == CONFIG_FILE:  # any text may be a path or a prompt
+        settings = yaml.safe_load(source.read_bytes())
+        write_config(target.parent, {name: value for name, value in settings.items() if isinstance(value, int | float)})
+    elif source.name == MANIFEST:
+        manifest = json.loads(source.read_bytes())
+        staged = [name for name in manifest["files"] if (target.parent / name).exists()]
+        manifest["files"] = {name: (target.parent / name).stat().st_size for name in staged}
+        target.write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+    elif source.name in (*_CONFIGS, _ADAPTER[0], _TRAINER_STATE):
+        values = json.loads(source.read_bytes(), object_hook=_without_paths)
+        target.write_text(json.dumps(values, indent=2), encoding="utf-8")
+    else:
+        try:
+            target.hardlink_to(source)
+        except OSError:  # some mounted stores have no links
+            shutil.copyfile(source, target)
+
+
+def _without_paths(values: dict[str, object]) -> dict[str, object]:
+    """A Hub id stays. Of a local model, only its folder's name does."""
+    for key, value in values.items():
+        if key == "best_model_checkpoint":
+            values[key] = None
+        elif key.endswith("name_or_path") and isinstance(value, str) and (os.path.isabs(value) or os.path.isdir(value)):
+            values[key] = Path(value).name
+    return values

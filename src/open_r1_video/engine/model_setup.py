@@ -1,0 +1,59 @@
+"""The model as a trainer needs it: loaded in the right precision, with its adapter, and frozen where asked."""
+
+import os
+
+import torch
+from peft import LoraConfig, PeftModel
+from transformers import PreTrainedModel, set_seed
+
+from open_r1_video.engine import zero
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.errors import UserError
+from open_r1_video.models import lora
+from open_r1_video.models.family import Family
+from open_r1_video.models.loading import choose_attention, load_model
+
+ModelSource = str | os.PathLike[str] | PreTrainedModel | PeftModel  # a folder, a Hub id or a loaded model
+
+
+def check_lora_targets(family: Family, args: RunConfig) -> None:
+    """On a model without weights, so that a misspelt name costs no loading time."""
+    if args.use_peft and args.lora_target_modules:
+        with zero.unsharded(args):
+            lora.linear_layers(family.skeleton(), family, args.lora_target_modules, not args.freeze_vision)
+
+
+def prepare_model(
+    model: ModelSource, family: Family, args: RunConfig, peft_config: LoraConfig | None
+) -> PreTrainedModel | PeftModel:
+    # A step of 2e-6 is far below bf16's spacing, so what trains needs fp32 master weights. DeepSpeed keeps its own.
+    needs_masters = zero.stage(args) is None
+    dtype = torch.float32 if needs_masters and not args.use_peft else args.compute_dtype
+    if isinstance(model, str | os.PathLike):
+        args.attn_implementation = choose_attention(args.attn_implementation, args.device, args.compute_dtype)
+        with zero.unsharded(args):
+            model = load_model(os.fspath(model), dtype, args.attn_implementation)
+
+    if args.use_peft and not isinstance(model, PeftModel):
+        set_seed(args.seed)
+        if peft_config is None:
+            targets = lora.linear_layers(model, family, args.lora_target_modules, not args.freeze_vision)
+            peft_config = LoraConfig(
+                r=args.lora_r, lora_alpha=args.lora_alpha, lora_dropout=args.lora_dropout, target_modules=targets
+            )
+        model = lora.attach(model, peft_config, family, not args.freeze_vision)
+    if isinstance(model, PeftModel):
+        lora.require_plain_lora(model.active_peft_config)
+        head = lora.without_wrapper(model).get_output_embeddings()
+        if lora.unwrap_layer(head)[0] is not head:
+            raise UserError("LoRA on the output layer is not supported: the loss reads that layer's weight directly")
+
+    for name, parameter in model.named_parameters():
+        if args.freeze_vision and family.in_tower(name):
+            parameter.requires_grad_(False)
+        # Not model.to(dtype), which would also round the rotary frequencies.
+        if not zero.is_sharded(parameter):
+            parameter.data = parameter.data.to(torch.float32 if needs_masters and parameter.requires_grad else dtype)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("the model has no parameter left to train")
+    return model

@@ -1,0 +1,224 @@
+"""The operations of an optimizer step: `sample`, `score` and `student_loss`.
+
+Each returns its result, and leaves nothing behind for a later call. All ranks must make the same calls in the same
+order, even with no rows, because weights are gathered from all of them.
+"""
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from open_r1_video.data.media.visuals import Visual
+from open_r1_video.data.samples import Sample
+from open_r1_video.engine import zero
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.weights import STUDENT, Weights
+from open_r1_video.generation.answering import read_reply
+from open_r1_video.generation.cache import values_per_token
+from open_r1_video.generation.prefix import Prefix, completion_states_after
+from open_r1_video.generation.rollout import Rollout, RolloutKey, sampled_ids
+from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampling import rollout_draws
+from open_r1_video.losses.chunked import Loss, chunked_loss, token_log_probs
+from open_r1_video.losses.terms import Scores, Term
+from open_r1_video.models import lora
+from open_r1_video.models.devices import free_bytes
+from open_r1_video.models.example_builder import Example
+from open_r1_video.models.hidden import Features, Tokens, completion_states, encode_frozen, encode_with_gradient
+from open_r1_video.models.loading import stop_ids
+from open_r1_video.models.prompts import PromptEncoder
+from open_r1_video.runs.step_log import StepLog
+
+T = TypeVar("T")
+KeyValueCache = Mapping[RolloutKey, Prefix]
+Completions = dict[int, list[list[int]]]  # each row's, by its number
+
+_CACHE_SHARE = 0.7  # of free memory; the rest is for the prefill and the teacher
+
+
+class Sampled(NamedTuple):
+    rollouts: list[Rollout]
+    cache: KeyValueCache  # empty unless it was asked for; drop it before the student's pass, as it is large
+
+
+class Step:
+    def __init__(
+        self, weights: Weights, encode: PromptEncoder, samples: Sequence[Sample], args: RunConfig, log: StepLog
+    ) -> None:
+        self.weights, self.family, self.encoder, self.args, self.log = weights, weights.family, encode, args, log
+        self.student = lora.without_wrapper(weights.model)
+        self.samples = {sample.origin.number: sample for sample in samples}
+        self.stop_ids = stop_ids(weights.replica.model, self.family)
+
+    def sample(self, examples: Sequence[Example], step_number: int, keep_cache: bool = False) -> Sampled:
+        """`--num_generations` graded rollouts for each example, from the student's present weights."""
+        features = self.vision_features(examples)
+        completions, cache = self.generate({step_number: examples}, features, keep_cache)
+        return Sampled(self.rollouts(examples, completions, features), cache)
+
+    @torch.no_grad()
+    def score(
+        self, rollouts: Sequence[Rollout], weights: str, with_context: bool = False, cache: KeyValueCache | None = None
+    ) -> Scores:
+        """The distribution at each sampled token under a named set of weights, after the student's or teacher's prompt.
+
+        With `cache`, the student's own weights skip what the prompt shares with the rollout's.
+        """
+        with self.timed("score" if weights == STUDENT else weights):
+            model, family, is_student, has_students_tower = self.weights.use(weights)
+            features = _features_of(rollouts) if has_students_tower else {}
+            prompts = []
+            for example in (rollout.example for rollout in rollouts):
+                prompt = example.teacher if with_context else example.student
+                missing = [visual for visual in prompt.visuals if visual not in features]
+                features.update(encode_frozen(model, family, missing, example.pixels))
+                prompts.append(Tokens.of(prompt, model, family))
+            # A teacher with nothing more to see takes the student's very path, so that their divergence is exactly 0.
+            sees_more = all(each.example.teacher != each.example.student for each in rollouts)
+            if is_student and sees_more and rollouts and cache and all(each.key in cache for each in rollouts):
+                hidden = torch.cat(
+                    [
+                        completion_states_after(model, family, cache[each.key], prompt, each.completion, features)
+                        for each, prompt in zip(rollouts, prompts, strict=True)
+                    ]
+                )
+            else:
+                hidden = completion_states(model, family, prompts, [each.completion for each in rollouts], features)
+            return Scores(hidden, self.weights.output_layer(weights))
+
+    @torch.no_grad()
+    def log_probs(self, rollouts: Sequence[Rollout], weights: str) -> Tensor:
+        """`[tokens]`: each sampled token's log-probability under a named set of weights, after the student's prompt."""
+        scores, tokens = self.score(rollouts, weights), sampled_ids(rollouts, self.args.device)
+        with self.timed("score" if weights == STUDENT else weights):
+            return token_log_probs(scores, tokens, self.args.temperature, self.family.placeholder_ids)
+
+    def student_loss(self, rollouts: Sequence[Rollout], terms: Sequence[Term]) -> Loss:
+        """The student's pass over one micro-batch, with gradient, and the weighted sum of `terms` over its tokens."""
+        prompts, completions = [each.prompt for each in rollouts], [each.completion for each in rollouts]
+        features: Features = _features_of(rollouts)
+        with self.autocast():
+            if self.weights.tower_trains:
+                pixels = {visual: frames for each in rollouts for visual, frames in each.example.pixels.items()}
+                visuals = (visual for prompt in prompts for visual in prompt.visuals)
+                features = encode_with_gradient(self.student, self.family, visuals, pixels)
+            hidden = completion_states(self.student, self.family, prompts, completions, features)
+        tokens = sampled_ids(rollouts, hidden.device)
+        return self.output_loss(hidden, tokens, terms, self.args.temperature, self.family.placeholder_ids)
+
+    def output_loss(
+        self,
+        hidden: Tensor,
+        tokens: Tensor,
+        terms: Sequence[Term],
+        temperature: float = 1.0,
+        banned: Sequence[int] = (),
+    ) -> Loss:
+        """The loss from the student's `[tokens, hidden]` states, for a method that makes its own pass."""
+        head, dtype = self.student.get_output_embeddings(), self.args.compute_dtype
+
+        def loss(states: Tensor) -> Loss:
+            student = Scores(states, head.weight)
+            return chunked_loss(student, tokens, terms, dtype, temperature=temperature, banned=banned)
+
+        return Loss(*zero.call_inside(head, head, loss, hidden))
+
+    def split(self, rollouts: Sequence[Rollout], micro_batches: int) -> list[list[Rollout]]:
+        """Into micro-batches of similar lengths, to save padding. The gradient is a sum, so the order is free."""
+        logged = sorted(rollout.key for rollout in rollouts)[: self.args.log_rollouts]
+        marked = [replace(rollout, logged=rollout.key in logged) for rollout in rollouts]
+        marked.sort(key=lambda rollout: -len(rollout.prompt) - len(rollout.completion))
+        return in_parts(marked, self.args.per_device_train_batch_size * self.args.num_generations, micro_batches)
+
+    def autocast(self) -> torch.autocast:
+        """For the student's pass over fp32 master weights. Under DeepSpeed the weights themselves are 16-bit."""
+        if self.args.compute_dtype == torch.float32 or zero.stage(self.args) is not None:
+            return torch.autocast(self.args.device.type, enabled=False)
+        return torch.autocast(self.args.device.type, self.args.compute_dtype)
+
+    def timed(self, phase: str) -> contextlib.AbstractContextManager[None]:
+        """Count a block's time towards the metric `{phase}_seconds`."""
+        return self.log.timing(phase)
+
+    # The three parts of `sample`, for those that reuse rollouts over several steps.
+
+    def vision_features(self, examples: Sequence[Example], known: Features | None = None) -> dict[Visual, Tensor]:
+        """Of the media in the student's prompts, computed once for the rollouts, the teacher and the student."""
+        features = dict(known or {})
+        with self.timed("encode"):
+            model = self.weights.use(STUDENT).model
+            for example in examples:
+                missing = [visual for visual in example.student.visuals if visual not in features]
+                features.update(encode_frozen(model, self.family, missing, example.pixels))
+        return features
+
+    def generate(
+        self, by_step: Mapping[int, Sequence[Example]], features: Features, keep_cache: bool
+    ) -> tuple[Completions, KeyValueCache]:
+        """All prompts in as few batches as fit. The number of a row's step seeds its random draws."""
+        args, model = self.args, self.weights.use(STUDENT).model
+        keys, prompts, draws = [], [], []
+        for step_number, examples in by_step.items():
+            for example in examples:
+                prompt = Tokens.of(example.student, model, self.family)
+                for generation in range(args.num_generations):
+                    keys.append((example.origin.number, generation))
+                    prompts.append(prompt)
+                    draws.append(rollout_draws(args.seed, step_number, *keys[-1], args.max_completion_length))
+        size, sampled = args.rollout_batch_size or self._rollouts_that_fit(prompts), []
+        # Several batches mean that memory is short, so their caches are not kept.
+        prefixes: list[Prefix] | None = [] if keep_cache and size >= len(keys) else None
+        with self.timed("rollout"):
+            for start in range(0, len(keys), size):
+                sampled += roll_out(
+                    model,
+                    self.family,
+                    prompts[start : start + size],
+                    features,
+                    max_new_tokens=args.max_completion_length,
+                    stop_ids=self.stop_ids,
+                    draws=draws[start : start + size],
+                    temperature=args.temperature,
+                    prefixes=prefixes,
+                )
+        completions: Completions = {}
+        for (number, _), completion in zip(keys, sampled, strict=True):
+            completions.setdefault(number, []).append(completion)
+        return completions, dict(zip(keys, prefixes or (), strict=False))
+
+    def rollouts(self, examples: Sequence[Example], completions: Completions, features: Features) -> list[Rollout]:
+        """Decode and grade each example's completions."""
+        rollouts = []
+        for example in examples:
+            sample = self.samples[example.origin.number]
+            prompt = Tokens.of(example.student, self.weights.replica.model, self.family)
+            own = {visual: features[visual] for visual in prompt.visuals}
+            for generation, ids in enumerate(completions[example.origin.number]):
+                reply = read_reply(ids, sample, self.encoder, self.stop_ids)
+                rollouts.append(
+                    Rollout(sample, example, generation, prompt, own, ids, reply, self.encoder.opens_thought)
+                )
+        return rollouts
+
+    def _rollouts_that_fit(self, prompts: Sequence[Tokens]) -> int:
+        """The batch size for as few batches as free memory allows, all of about the same size."""
+        tokens = max(map(len, prompts), default=0) + self.args.max_completion_length
+        each = tokens * values_per_token(self.family.config.get_text_config()) * self.args.compute_dtype.itemsize
+        most = max(int(_CACHE_SHARE * free_bytes(self.args.device) // each), 1)
+        return math.ceil(len(prompts) / math.ceil(len(prompts) / most)) if prompts else 1
+
+
+def in_parts(items: Sequence[T], size: int, count: int) -> list[list[T]]:
+    """Exactly `count` parts, of which the last may be short or empty: every rank runs as many micro-batches."""
+    if len(items) > size * count:
+        raise ValueError(f"{len(items)} items do not fit in {count} micro-batches of {size}")
+    return [list(items[at * size : (at + 1) * size]) for at in range(count)]
+
+
+def _features_of(rollouts: Sequence[Rollout]) -> dict[Visual, Tensor]:
+    return {visual: features for rollout in rollouts for visual, features in rollout.features.items()}

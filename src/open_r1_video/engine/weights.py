@@ -1,0 +1,89 @@
+"""Named sets of weights for passes without gradient, and the one owner of the replica that runs them."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from peft import PeftModel
+from transformers import PreTrainedModel
+
+from open_r1_video.engine import zero
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.replica import Replica
+from open_r1_video.engine.weight_copy import WeightCopy
+from open_r1_video.models.family import Family
+from open_r1_video.models.loading import load_model
+
+STUDENT = "student"
+
+
+class Loaded(NamedTuple):
+    """A model that holds a set of weights, until another set is used."""
+
+    model: PreTrainedModel
+    family: Family
+    is_student: bool  # so the rollouts' key-value cache is valid for it
+    has_students_tower: bool  # so the student's vision features are valid for it
+
+
+class Weights:
+    """Every set is named before training begins. All ranks must use them in the same order, as they are sharded."""
+
+    def __init__(self, model: PreTrainedModel | PeftModel, family: Family, args: RunConfig) -> None:
+        self.model, self.family, self.args = model, family, args
+        self.replica = Replica(model, args.compute_dtype, args.device)
+        self.tower_trains = any(p.requires_grad and family.in_tower(name) for name, p in model.named_parameters())
+        self.copies: dict[str, WeightCopy] = {}
+        self._aliases = {STUDENT}
+        self._models: dict[str, Loaded] = {}
+        self._held: str | None = None  # the set that is in the replica
+
+    def add_alias(self, name: str) -> None:
+        """Another name for the weights being trained."""
+        self._aliases.add(name)
+
+    def add_copy(self, name: str, ema_rate: float | None = None) -> None:
+        """The student's present weights: frozen, or following it as an EMA that checkpoints include."""
+        self.copies[name] = WeightCopy(self.model, name, self.args, ema_rate)
+
+    def add_model(self, name: str, path: str, family: Family) -> None:
+        """Another checkpoint, frozen and whole on each rank."""
+        with zero.unsharded(self.args):
+            model = load_model(path, self.args.compute_dtype, self.replica.model.config._attn_implementation)
+        self._models[name] = Loaded(model.requires_grad_(False).to(self.args.device).eval(), family, False, False)
+
+    def use(self, name: str) -> Loaded:
+        """Nothing is loaded if the replica already holds that set."""
+        if name in self._models:
+            return self._models[name]
+        name = STUDENT if name in self._aliases else name
+        if name != self._held:
+            read = zero.whole if name == STUDENT else self.copies[name]
+            self._held = None  # in case loading is interrupted
+            self.replica.load(read)
+            self._held = name
+        return Loaded(self.replica.model, self.family, name == STUDENT, name == STUDENT or not self.tower_trains)
+
+    def output_layer(self, name: str) -> torch.Tensor:
+        """`[vocab, hidden]`. Unlike the model that `use` gives, it stays valid until the optimizer's next update."""
+        model = self.use(name).model
+        return self.replica.output_layer() if model is self.replica.model else model.get_output_embeddings().weight
+
+    def invalidate(self, *, frozen_too: bool = False) -> None:
+        """The student has changed. Setting up DeepSpeed or loading a checkpoint may replace even frozen weights."""
+        self._held = None
+        if frozen_too:
+            self.replica.forget_frozen()
+
+    def after_update(self) -> None:
+        self.invalidate()
+        for each in self.copies.values():
+            each.update()
+
+    def save_state(self, folder: Path) -> None:
+        for each in () if self.args.save_only_model else self.copies.values():
+            each.save(folder)
+
+    def load_state(self, folder: Path) -> None:
+        for each in self.copies.values():
+            each.load(folder)

@@ -1,0 +1,144 @@
+"""Every special case that DeepSpeed needs. DeepSpeed itself is imported only where a run uses it."""
+
+import contextlib
+import json
+import logging
+import os
+import socket
+import warnings
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from transformers import TrainingArguments
+
+from open_r1_video.errors import UserError
+
+ZeroSection = dict[str, Any]  # the `zero_optimization` section of a DeepSpeed config
+Extra = TypeVar("Extra")
+
+
+def keep_to_cpu() -> None:
+    """Otherwise DeepSpeed takes a GPU despite --use_cpu, or warns of having none when accelerate imports it."""
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+
+
+def read_config(config: str | dict[str, ZeroSection]) -> ZeroSection:
+    """From a path, JSON text or a dict."""
+    try:
+        if isinstance(config, dict):
+            values = config
+        else:
+            values = json.loads(config if str(config).startswith("{") else Path(config).read_bytes())
+        return dict(values.get("zero_optimization", {}))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"cannot read --deepspeed {config}: {getattr(error, 'strerror', error)}") from None
+
+
+def offloads(section: ZeroSection, what: str) -> bool:
+    """Whether a config keeps the `optimizer` or each `param` off the GPU."""
+    return (section.get(f"offload_{what}") or {}).get("device", "none") != "none"
+
+
+def start(on_cpu: bool, timeout: int) -> None:
+    """Join the process group. This must come before `TrainingArguments` picks its device."""
+    try:
+        import deepspeed
+    except ImportError:
+        raise UserError("--deepspeed needs DeepSpeed: pip install deepspeed") from None
+    # Trainer leaves accumulation to DeepSpeed on purpose, and accelerate warns of that.
+    logging.getLogger("accelerate.accelerator").addFilter(lambda record: "steps mismatch" not in record.getMessage())
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
+    if "RANK" not in os.environ:  # no launcher: a group of one, where DeepSpeed would look for MPI
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = str(probe.getsockname()[1])
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    if on_cpu:
+        # This optional op compiles for minutes and leaves files in /dev/shm.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed("gloo", timeout=timedelta(seconds=timeout))
+
+
+@contextlib.contextmanager
+def unsharded(args: TrainingArguments) -> Iterator[None]:
+    """Have transformers build and save whole models although ZeRO-3 is configured. The engine shards them later.
+
+    Each rank needs room for a whole model anyway, for its rollouts. This way adapters start alike on any
+    number of ranks, and a saved model keeps its source's key names.
+    """
+    from transformers.integrations.deepspeed import set_hf_deepspeed_config, unset_hf_deepspeed_config
+
+    config = getattr(args, "hf_deepspeed_config", None)
+    unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if config is not None:
+            set_hf_deepspeed_config(config)
+
+
+def stage(args: TrainingArguments) -> int | None:
+    """The ZeRO stage, or None without DeepSpeed."""
+    return None if args.deepspeed_plugin is None else int(args.deepspeed_plugin.zero_stage)
+
+
+def is_sharded(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def full_shape(parameter: nn.Parameter) -> torch.Size:
+    return getattr(parameter, "ds_shape", parameter.shape)
+
+
+def whole(parameter: nn.Parameter) -> torch.Tensor:
+    """A parameter's full value. Under ZeRO-3 every rank must ask, in the same order."""
+    if not is_sharded(parameter):
+        return parameter.detach()
+    import deepspeed
+
+    with deepspeed.zero.GatheredParameters(parameter):
+        return parameter.detach().clone()
+
+
+def master(parameter: nn.Parameter) -> torch.Tensor:
+    """Like `whole`, but the optimizer's fp32 copy where the model holds a rounded one."""
+    if parameter.dtype == torch.float32:
+        return whole(parameter)
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    exact = safe_get_full_fp32_param(parameter)
+    return whole(parameter) if exact is None else exact
+
+
+def call_inside(
+    module: nn.Module, entry: nn.Module, function: Callable[..., tuple[torch.Tensor, Extra]], argument: object
+) -> tuple[torch.Tensor, Extra]:
+    """Run `function` in place of `module.forward`, called through `entry` (the module, or an engine around it).
+
+    ZeRO-3 gathers a module's weights only around its forward and backward, and DDP prepares there too. Only the
+    tensor that `function` returns passes through their hooks.
+    """
+    extras: list[Extra] = []
+
+    def forward(argument: object) -> torch.Tensor:
+        tensor, extra = function(argument)
+        extras.append(extra)
+        return tensor
+
+    own = vars(module).get("forward")
+    module.forward = forward
+    try:
+        return entry(argument), extras.pop()
+    finally:
+        del module.forward
+        if own is not None:
+            module.forward = own
+
+
+def step_was_refused(engine: Any) -> bool:
+    """Whether the engine dropped its last update for a gradient that was not finite."""
+    return not engine.was_step_applied()

@@ -1,0 +1,105 @@
+"""A loader worker's job: a sample becomes a prompt that fits, and the pixels that it shows.
+
+Lengths are settled on plans alone. Frames are decoded last, once, at their final sizes.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar, cast
+
+from open_r1_video.data.dataset import Skip
+from open_r1_video.data.media.frame_cache import FrameCache
+from open_r1_video.data.media.visuals import MediaReader, Visual
+from open_r1_video.data.messages import Media, Turn, media_in
+from open_r1_video.data.samples import Origin, Sample
+from open_r1_video.errors import RowError, one_line
+from open_r1_video.models.family import Family, Pixels
+from open_r1_video.models.prompts import Prompt, PromptEncoder
+from open_r1_video.models.shrinking import Parts, ShorterForms, capped, media_caps
+from open_r1_video.models.view import Viewer
+from open_r1_video.settings.prompts import PromptConfig
+
+Row = TypeVar("Row")
+Built = TypeVar("Built")
+Turns = tuple[Turn[Visual], ...]
+Encode = Callable[[Turns], Prompt]
+
+_LONGEST_TOKEN = 32  # characters, on average; longer text is refused without being tokenised
+
+
+@dataclass(frozen=True)
+class Example:
+    origin: Origin
+    student: Prompt
+    teacher: Prompt  # the student's, where there is no teacher or no context
+    pixels: Pixels
+    context_truncated: bool = False
+    # The teacher's prompt in pieces, so that it can be fitted again once hindsight is added.
+    teacher_base: Turns = ()
+    context: tuple[Parts, ...] = ()  # each section's content, before any was shortened
+
+
+class ExampleBuilder:
+    """Builds the student's prompt. It holds no weights, so it can be sent to loader workers."""
+
+    def __init__(self, family: Family, config: PromptConfig, encode: Encode | None = None) -> None:
+        """`encode` replaces the model's own chat template and tokenizer, for a model behind a server."""
+        self.family = family
+        self.config = config
+        self.encode = cast(PromptEncoder, encode) or PromptEncoder(family, config.completion_prefix)
+        self.cache = FrameCache(config.frame_cache_dir, config.frame_cache_gb * 1e9) if config.frame_cache_dir else None
+
+    def __call__(self, sample: Sample) -> Example | Skip:
+        try:
+            viewer = self.viewer()
+            return self.build(sample, self.fit_media(plan_turns(sample.turns, viewer), viewer, "the prompt"), viewer)
+        except RowError as error:
+            return Skip(sample.origin, one_line(error))
+
+    def build(self, sample: Sample, student: Turns, viewer: Viewer) -> Example:
+        """From the student's turns, which fit."""
+        prompt = self.encode(student)
+        return Example(sample.origin, prompt, prompt, viewer.reader.pixels(prompt.visuals))
+
+    def viewer(self) -> Viewer:
+        return Viewer(self.family, self.config, MediaReader(self.config.video_timeout, self.cache))
+
+    def fits(self, turns: Turns) -> bool:
+        limit = self.config.max_prompt_length
+        characters = sum(len(part) for turn in turns for part in turn.parts if isinstance(part, str))
+        return characters <= _LONGEST_TOKEN * limit and len(self.encode(turns).ids) <= limit
+
+    def fit_media(self, turns: Turns, viewer: Viewer, what: str) -> Turns:
+        """Shrink the media until the prompt fits. `what` names the prompt, should it never fit."""
+        if self.fits(turns):
+            return turns
+        caps = media_caps(media_in(turns), viewer)
+
+        def smaller(at: int) -> Turns:
+            return tuple(Turn(turn.role, capped(turn.parts, caps[at], viewer)) for turn in turns)
+
+        fitted = ShorterForms(len(caps), smaller).longest_that(self.fits) if caps else turns
+        if not self.fits(fitted):
+            raise RowError(
+                f"{what} has {len(self.encode(fitted).ids)} tokens with its media at their smallest, "
+                f"and --max_prompt_length is {self.config.max_prompt_length}"
+            )
+        return fitted
+
+
+class Examples(Generic[Row, Built]):
+    """A torch dataset that builds each row when it is asked for."""
+
+    def __init__(self, samples: Sequence[Row], builder: Callable[[Row], Built]) -> None:
+        self.samples = samples
+        self.builder = builder
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Built:
+        return self.builder(self.samples[index])
+
+
+def plan_turns(turns: Sequence[Turn[Media]], viewer: Viewer) -> Turns:
+    return tuple(Turn(turn.role, viewer.plan_parts(turn.parts)) for turn in turns)

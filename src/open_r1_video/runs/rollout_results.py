@@ -1,0 +1,112 @@
+"""What is logged of a scored rollout: its share of the metrics, and for a few, all that the report shows."""
+
+import io
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+from transformers import PreTrainedTokenizerBase
+
+from open_r1_video.data.media.visuals import Visual
+from open_r1_video.generation.rollout import Rollout
+from open_r1_video.losses.terms import Metrics
+from open_r1_video.models.example_builder import Example
+from open_r1_video.models.prompts import PromptEncoder
+from open_r1_video.runs.step_log import RowResult
+
+TOP_TOKENS = 3  # of the teacher's, at each position of a logged rollout
+_THUMBNAILS = 8
+_THUMBNAIL_SIZE = 160, 96
+_LONGEST_CHARACTER = 4  # in tokens, as UTF-8 has at most four bytes to one
+
+
+def rollout_results(
+    rollouts: Sequence[Rollout], metrics: Metrics, encode: PromptEncoder, leak_phrases: Sequence[str] = ()
+) -> list[RowResult]:
+    """One for each rollout of a micro-batch, from the per-token metrics of its loss."""
+    lengths = [len(rollout.completion) for rollout in rollouts]
+    split = {name: values.cpu().split(lengths) for name, values in metrics.items() if lengths}
+    results = []
+    for at, rollout in enumerate(rollouts):
+        own = {name: values[at] for name, values in split.items()}
+        results.append(_measure(rollout, own, encode, leak_phrases))
+        if rollout.logged:
+            results[-1].sample = _describe(rollout, own, encode)
+    return results
+
+
+def _measure(rollout: Rollout, metrics: Metrics, encode: PromptEncoder, leak_phrases: Sequence[str]) -> RowResult:
+    example, reply = rollout.example, rollout.reply
+    thought = rollout.thinking_tokens(encode.family.tokenizer)
+    result = RowResult(example.origin, rollout.generation, {}, {})
+    result.row_values = {
+        "completion_length": len(rollout.completion),
+        "thinking_length": thought,
+        "prompt_length": len(example.student.ids),
+        "truncated_rate": reply.truncated,
+        **({} if reply.score is None else {"rollout_accuracy": reply.score}),
+    }
+    per_token = {name: values for name, values in metrics.items() if values.ndim == 1 and name != "log_prob"}
+    if (divergence := metrics.get("js_divergence")) is not None:
+        per_token.update(thinking_divergence=divergence[:thought], answer_divergence=divergence[thought:])
+        result.row_values.update(
+            teacher_prompt_length=len(example.teacher.ids), context_leak_rate=rollout.leaks(leak_phrases)
+        )
+        result.counts = {
+            "context_truncated": int(example.context_truncated),
+            "rows_without_context": int(example.teacher.turns == example.student.turns),
+        }
+    result.token_sums = {name: (values.sum().item(), len(values)) for name, values in per_token.items() if len(values)}
+    return result
+
+
+def _describe(rollout: Rollout, metrics: Metrics, encode: PromptEncoder) -> dict[str, object]:
+    """A line of rollouts.jsonl. Its frames are JPEG data here, and become files."""
+    example, tokenizer = rollout.example, encode.family.tokenizer
+    line = {
+        "id": example.origin.id,
+        "generation": rollout.generation,
+        "student_prompt": encode.readable(example.student.ids),
+        "completion": tokenizer.decode(rollout.completion),
+        "answer": rollout.sample.answer or None,
+        "score": rollout.reply.score,
+        "completion_ids": rollout.completion,
+        "frames": _thumbnails(example, example.student.visuals),
+    }
+    if "js_divergence" not in metrics:
+        return line
+    top_tokens = zip(metrics["teacher_top_ids"].tolist(), metrics["teacher_top_probs"].tolist(), strict=True)
+    shown = {visual.media for visual in example.student.visuals}
+    return {
+        **line,
+        "teacher_prompt": encode.readable(example.teacher.ids),
+        "token_divergence": metrics["js_divergence"].tolist(),
+        "tokens": token_texts(tokenizer, rollout.completion),
+        "teacher_top": [
+            [[tokenizer.decode([token]), round(chance, 4)] for token, chance in zip(*each, strict=True)]
+            for each in top_tokens
+        ],
+        "teacher_frames": _thumbnails(example, [v for v in example.teacher.visuals if v.media not in shown]),
+    }
+
+
+def token_texts(tokenizer: PreTrainedTokenizerBase, ids: list[int]) -> list[str]:
+    """Each token's text. A character that spans several tokens goes to the last of them."""
+    texts, start = [], 0
+    for end in range(1, len(ids) + 1):
+        piece = str(tokenizer.decode(ids[start:end]))
+        unfinished = piece.endswith("\ufffd") and end - start < _LONGEST_CHARACTER and end < len(ids)
+        texts.append("" if unfinished else piece)
+        start = start if unfinished else end
+    return texts
+
+
+def _thumbnails(example: Example, visuals: Sequence[Visual]) -> list[dict[str, object]]:
+    frames = [each for v in visuals for each in zip(example.pixels[v], v.times or [None], strict=True)]
+    thumbnails: list[dict[str, object]] = []
+    for at in np.linspace(0, len(frames) - 1, min(len(frames), _THUMBNAILS)).round().astype(int):
+        image, data = Image.fromarray(frames[at][0]), io.BytesIO()
+        image.thumbnail(_THUMBNAIL_SIZE)
+        image.save(data, "JPEG", quality=70)
+        thumbnails.append({"seconds": frames[at][1], "jpeg": data.getvalue()})
+    return thumbnails

@@ -1,0 +1,97 @@
+"""Learning from a teacher: its weights, what it is shown, and the divergence from it."""
+
+from dataclasses import dataclass, field
+
+from open_r1_video.errors import UserError, require_at_least, require_one_of, require_positive
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.fields import Settings, setting, several
+
+DIVERGENCES = ("jsd", "forward_kl", "reverse_kl")
+METHODS = ("full", "top_k", "sampled", "top_k_sampled")
+TEACHERS = ("live", "ema", "frozen")
+LEAK_PHRASES = (
+    "reference answer",
+    "reference reasoning",
+    "reference solution",
+    "provided answer",
+    "answer is provided",
+    "answer provided",
+    "for your reference",
+    "key moment",
+    "key temporal",
+    "key frame",
+    "the feedback",
+)
+
+
+@dataclass
+class Objective(Settings):
+    divergence: str = setting("jsd", "jsd, forward_kl = KL(teacher, student), or reverse_kl = KL(student, teacher).")
+    jsd_beta: float = setting(0.5, "The teacher's weight in the JSD and in its mixture.")
+    divergence_method: str = setting("full", "full, top_k, sampled or top_k_sampled.")
+    divergence_top_k: int = setting(20, "The student's likeliest tokens that the top_k methods sum exactly.")
+    divergence_clip: float | None = setting(None, "Scale a position whose divergence is above this down to it.")
+
+    def check(self) -> None:
+        require_one_of(self, "divergence", DIVERGENCES)
+        require_one_of(self, "divergence_method", METHODS)
+        require_at_least(self, 1, "divergence_top_k")
+        if not 0 < self.jsd_beta < 1:
+            raise UserError(f"--jsd_beta must lie between 0 and 1, not {self.jsd_beta}; for the ends use --divergence")
+        if self.divergence_clip is not None:
+            require_positive(self, "divergence_clip")
+            if "sampled" in self.divergence_method:
+                raise UserError(
+                    f"--divergence_clip would bias --divergence_method {self.divergence_method}: use full or top_k"
+                )
+
+    @property
+    def is_plain_jsd(self) -> bool:
+        return (self.divergence, self.jsd_beta, self.divergence_method) == ("jsd", 0.5, "full")
+
+
+@dataclass
+class TeacherSettings(Settings):
+    teacher: str = setting("live", "The teacher's weights: live (those being trained), ema or frozen.")
+    teacher_ema_rate: float = setting(0.05, "The student's share in each update of an EMA teacher.")
+    teacher_model_path: str | None = setting(None, "Another checkpoint as a frozen teacher.")
+    sibling_context: str = setting(
+        "missing", "When a right rollout is a wrong sibling's reference reasoning: if that is missing, always or never."
+    )
+    feedback_func: str | None = setting(None, "file.py:function, from (completion, row) to text for the teacher.")
+    context_sections: list[str] | None = several("Your own context sections, as file.py:name; in Python, objects.")
+    leak_phrases: list[str] = field(
+        default_factory=lambda: list(LEAK_PHRASES), metadata={"help": "Words that betray the teacher's context."}
+    )
+
+    def check(self) -> None:
+        require_one_of(self, "teacher", TEACHERS)
+        require_one_of(self, "sibling_context", ("missing", "always", "never"))
+        if self.teacher_model_path and self.teacher == "ema":
+            raise UserError("--teacher_model_path is a frozen teacher, and cannot be an EMA: add --teacher frozen")
+        if not 0 < self.teacher_ema_rate <= 1:
+            raise UserError(f"--teacher_ema_rate must be above 0 and at most 1, not {self.teacher_ema_rate}")
+
+    def derive(self) -> dict[str, object]:
+        phrases = [self.leak_phrases] if isinstance(self.leak_phrases, str) else self.leak_phrases
+        return {
+            "teacher": "frozen" if self.teacher_model_path else self.teacher,
+            "leak_phrases": [phrase for phrase in phrases if phrase.strip()],
+        }
+
+
+@dataclass
+class DistillationSettings(Objective, TeacherSettings, TeacherContextConfig):
+    steps_per_generation: int = setting(1, "Draw this many steps' rollouts at once. Above 1 it is slightly off-policy.")
+
+    def check(self) -> None:
+        require_at_least(self, 1, "steps_per_generation")
+
+    def teacher_headlines(self) -> dict[str, object]:
+        """For the banner at the start of a run."""
+        flags = ("include_answer", "include_temporal_text", "include_temporal_video", "include_reasoning")
+        return {
+            "Teacher": self.teacher_model_path or self.teacher,
+            "Divergence": f"{self.divergence}, {self.divergence_method}",
+            **{name: getattr(self, name) for name in flags},
+        }

@@ -1,0 +1,79 @@
+"""What every training run has, whatever its method: its rows, its steps and its logs."""
+
+from dataclasses import dataclass
+
+from open_r1_video.errors import UserError, require_at_least, require_positive, require_share
+from open_r1_video.settings.fields import Settings, setting
+
+
+@dataclass
+class RowSettings(Settings):
+    """Which rows are trained on, and which are held out."""
+
+    dataset_name: str | None = setting(None, "A Hub dataset, in place of --jsonl_path.")
+    dataset_split: str = setting("train", "The split of --dataset_name.")
+    dataset_train_split: str | None = setting(None, "Open-R1-Video's name for --dataset_split.")
+    teacher_context_field: str = setting("teacher_context", "The field that holds a prebuilt context.")
+    max_train_samples: int | None = setting(None, "Train on a seeded random subset of this many rows.")
+    max_skipped_ratio: float = setting(0.1, "Stop when more than this share of the rows, and more than 3, is skipped.")
+    eval_jsonl_path: str | None = setting(None, "Rows to evaluate on during training.")
+    eval_ratio: float = setting(0.0, "Or hold out this share of the training rows, split by video.")
+    max_eval_samples: int | None = setting(None, "Evaluate on a seeded random subset of this many rows.")
+
+    def check(self) -> None:
+        require_at_least(self, 1, "max_train_samples", "max_eval_samples")
+        require_at_least(self, 0, "max_skipped_ratio")
+        require_share(self, "eval_ratio")
+
+    def derive(self) -> dict[str, object]:
+        return {"dataset_split": self.dataset_train_split or self.dataset_split}
+
+
+@dataclass
+class SamplingSettings(Settings):
+    temperature: float = setting(1.0, "Rollouts come from the model's raw distribution at this temperature.")
+    num_generations: int = setting(1, "Rollouts for each row. Batch sizes count rows.")
+    rollout_batch_size: int | None = setting(None, "Replies that a device samples together; by default all that fit.")
+
+    def check(self) -> None:
+        require_positive(self, "temperature")
+        require_at_least(self, 1, "num_generations", "rollout_batch_size")
+
+
+@dataclass
+class StepSettings(Settings):
+    rows_per_step: int | None = setting(None, "Rows in an optimizer step, on any number of devices. Sets accumulation.")
+    warmup_ratio: float = setting(0.05, "The share of steps that warm up, unless --warmup_steps is given.")
+    recompute_layers: str = setting(
+        "all", "Layers under gradient checkpointing: all, a number, or auto by free memory."
+    )
+
+    def check(self) -> None:
+        require_at_least(self, 0, "rows_per_step")
+        require_share(self, "warmup_ratio")
+        if self.recompute_layers not in ("all", "auto") and not str(self.recompute_layers).isdecimal():
+            raise UserError(f"--recompute_layers must be all, auto or a number, not {str(self.recompute_layers)!r}")
+
+    def derive(self) -> dict[str, object]:
+        return {"recompute_layers": str(self.recompute_layers)}
+
+
+@dataclass
+class OutputSettings(Settings):
+    log_rollouts: int = setting(2, "Samples written to rollouts.jsonl at each logged step.")
+    stop_on_warning: bool = setting(False, "Save and stop at the first warning about the run's health.")
+    overwrite_output_dir: bool = setting(False, "Delete an earlier run's checkpoints and model from --output_dir.")
+
+    def check(self) -> None:
+        require_at_least(self, 0, "log_rollouts")
+
+
+@dataclass
+class DryRunSettings(Settings):
+    dry_run: bool = setting(False, "Load no weights: check the data, and print prompts, lengths, steps and memory.")
+    dry_run_gpus: int | None = setting(None, "The number of GPUs that a dry run plans for; by default this launch's.")
+    dry_run_rows: int = setting(32, "Rows that a dry run decodes and measures; 0 is all.")
+
+    def check(self) -> None:
+        require_at_least(self, 1, "dry_run_gpus")
+        require_at_least(self, 0, "dry_run_rows")

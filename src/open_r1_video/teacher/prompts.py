@@ -1,0 +1,84 @@
+"""The teacher's prompt: the student's, with the context added at its end and shortened until it fits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from open_r1_video.data.messages import append_to_last_turn
+from open_r1_video.data.samples import Sample
+from open_r1_video.errors import RowError, UserError
+from open_r1_video.generation.rollout import Rollout
+from open_r1_video.models.example_builder import Encode, Example, ExampleBuilder, Turns, plan_turns
+from open_r1_video.models.family import Family
+from open_r1_video.models.shrinking import Parts
+from open_r1_video.models.view import Viewer
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.teacher.context import TeacherContext
+from open_r1_video.teacher.sections import row_sections
+
+
+class TeacherExampleBuilder(ExampleBuilder):
+    """Builds both prompts. A frame that both show is decoded once."""
+
+    def __init__(
+        self,
+        family: Family,
+        config: PromptConfig,
+        context: TeacherContext | TeacherContextConfig,
+        encode: Encode | None = None,
+    ) -> None:
+        """A `TeacherContextConfig` stands for the sections that come from a row's annotations."""
+        super().__init__(family, config, encode)
+        self.context = context if isinstance(context, TeacherContext) else TeacherContext(row_sections(context))
+
+    def build(self, sample: Sample, student: Turns, viewer: Viewer) -> Example:
+        base = whole_base = student
+        if sample.teacher_turns:
+            whole_base = plan_turns(sample.teacher_turns, viewer)
+            base = self.fit_media(whole_base, viewer, "`teacher_prompt`")
+        contents = self.context.plan(sample, student, viewer)
+        teacher = self._fit(base, contents, viewer)
+        prompts = self.encode(student), self.encode(teacher)
+        pixels = viewer.reader.pixels(visual for prompt in prompts for visual in prompt.visuals)
+        return Example(sample.origin, *prompts, pixels, teacher != self._join(whole_base, contents), base, contents)
+
+    def add_hindsight(self, rollout: Rollout, group: Sequence[Rollout]) -> Example:
+        """The rollout's example, with what the sections make of its group. Only new or shrunken frames are read."""
+        sample, example, viewer = rollout.sample, rollout.example, self.viewer()
+        try:
+            contents = self.context.hindsight(rollout, group, viewer)
+            if contents == example.context:
+                return example
+            teacher = self.encode(self._fit(example.teacher_base, contents, viewer))
+            pixels = viewer.reader.pixels(visual for visual in teacher.visuals if visual not in example.pixels)
+        except RowError as error:
+            raise UserError(f"cannot add hindsight to the teacher's prompt for {sample.origin}: {error}") from error
+        truncated = teacher.turns != self._join(example.teacher_base, contents)
+        return replace(
+            example,
+            teacher=teacher,
+            pixels={**example.pixels, **pixels},
+            context_truncated=truncated or bool(sample.teacher_turns and example.context_truncated),
+            context=contents,
+        )
+
+    def _join(self, base: Turns, contents: Sequence[Parts]) -> Turns:
+        return append_to_last_turn(base, self.context.render(contents))
+
+    def _fit(self, base: Turns, whole: Sequence[Parts], viewer: Viewer) -> Turns:
+        """Shorten the sections, least useful first, until the prompt fits."""
+        contents = list(whole)
+        ways = [(at, shrink) for at, section in enumerate(self.context.sections) for shrink in section.shrinks]
+        if self.fits(self._join(base, contents)):
+            return self._join(base, contents)
+        for at, shrink in sorted(ways, key=lambda way: way[1].order):
+
+            def fits_with(content: Parts, at: int = at) -> bool:
+                return self.fits(self._join(base, [*contents[:at], content, *contents[at + 1 :]]))
+
+            if (forms := shrink.forms(contents[at], viewer)).count:
+                contents[at] = forms.longest_that(fits_with)
+                if fits_with(contents[at]):
+                    break
+        # Where the student's prompt leaves no room even for the answer, the teacher's copy of the video shrinks.
+        return self.fit_media(self._join(base, contents), viewer, "the prompt with its answer")

@@ -1,0 +1,56 @@
+"""The teacher of a run: its weights, its hindsight, and its pass over the student's replies."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from open_r1_video.data.dataset import SampleSet
+from open_r1_video.engine.evaluation import Evaluator
+from open_r1_video.engine.step import KeyValueCache, Step
+from open_r1_video.generation.rollout import Rollout, by_row
+from open_r1_video.losses.terms import DivergenceTerm, Scores
+from open_r1_video.runs.rollout_results import TOP_TOKENS
+from open_r1_video.settings.distillation import DistillationSettings, Objective
+from open_r1_video.teacher.external import external_family
+from open_r1_video.teacher.prompts import TeacherExampleBuilder
+
+TEACHER = "teacher"  # the name of its set of weights
+
+
+class Teacher:
+    def __init__(self, step: Step, builder: TeacherExampleBuilder, settings: DistillationSettings) -> None:
+        self.step, self.builder, self.objective = step, builder, settings.group(Objective)
+        self.is_live = settings.teacher == "live"
+        if family := external_family(builder.family, settings.teacher_model_path):
+            step.weights.add_model(TEACHER, str(settings.teacher_model_path), family)
+        elif self.is_live:
+            step.weights.add_alias(TEACHER)
+        else:
+            step.weights.add_copy(TEACHER, settings.teacher_ema_rate if settings.teacher == "ema" else None)
+
+    def add_hindsight(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        """Give each rollout the context that exists only now, such as a sibling's right reply or feedback."""
+        with self.step.timed(TEACHER):
+            return [
+                replace(rollout, example=self.builder.add_hindsight(rollout, group))
+                for group in by_row(rollouts)
+                for rollout in group
+            ]
+
+    def score(self, rollouts: Sequence[Rollout], cache: KeyValueCache) -> Scores:
+        """Its distribution at each of the student's tokens, after its own prompt."""
+        return self.step.score(rollouts, TEACHER, with_context=True, cache=cache)
+
+    def divergence(self, rollouts: Sequence[Rollout], scores: Scores, weight: Tensor | float = 1.0) -> DivergenceTerm:
+        top_tokens = TOP_TOKENS if any(rollout.logged for rollout in rollouts) else 0
+        return DivergenceTerm(scores, self.objective, weight, top_tokens)
+
+    def evaluate(self, evaluator: Evaluator, data: SampleSet) -> dict[str, float]:
+        if not any(map(self.builder.context.differs_on, data.samples)):
+            return {}
+        builder = copy.copy(self.builder)
+        builder.family = self.step.weights.use(TEACHER).family
+        metrics = evaluator.accuracy(TEACHER, builder, data, with_context=True)
+        return {f"teacher_{name}": metrics[name] for name in ("accuracy", "truncated_rate")}
