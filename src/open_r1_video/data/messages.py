@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
@@ -11,11 +12,14 @@ from PIL import Image
 
 from open_r1_video.data.formats.tables import unpack
 from open_r1_video.data.media.locator import Locator, is_picture
+from open_r1_video.data.text import has_media_mark
 from open_r1_video.errors import MissingField, RowError
 
 Kind = Literal["image", "video"]
 KINDS: tuple[Kind, ...] = ("video", "image")
 M = TypeVar("M")
+# Where other trainers' text places a video or an image. A question about HTML's "<video> tag" has no mark.
+MARK = re.compile(r"<(video|image)>(?! (?:tag|element)s?\b)")
 
 # qwen-vl-utils' names for settings on one content item.
 _ITEM_OPTIONS = ("fps", "sample_fps", "nframes", "max_frames", "max_pixels", "min_pixels", "video_start", "video_end")
@@ -50,7 +54,18 @@ def without_nulls(mapping: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in mapping.items() if value is not None}
 
 
-def parse_media(kind: Kind, value: Any, locate: Locator, item: Mapping[str, Any] | None = None) -> Media:
+def require_media_for_marks(marks: int, media: Sequence[Media]) -> None:
+    """A list of frames may have one mark, or one for each frame."""
+    if marks > len(media) and marks != sum(len(m.source) if isinstance(m.source, tuple) else 1 for m in media):
+        raise RowError(f"its text has {marks} <video> or <image> marks, but the row has media for {len(media)}")
+
+
+def take_for_mark(waiting: list[Media], kind: str) -> Media:
+    """Remove and return the next of that kind. LLaVA marks a video with <image>, so the other kind will do."""
+    return waiting.pop(next((at for at, media in enumerate(waiting) if media.kind == kind), 0))
+
+
+def parse_media(kind: Kind, value: object, locate: Locator, item: Mapping[str, Any] | None = None) -> Media:
     options = {name: item[name] for name in _ITEM_OPTIONS if name in item} if item else {}
     for name, number in options.items():
         lowest = 0 if name in ("fps", "sample_fps", "video_start", "video_end") else 1
@@ -92,7 +107,7 @@ def media_fields(
     return found
 
 
-def parse_content(content: Any, locate: Locator, spare: list[Media] | None = None) -> tuple[str | Media, ...]:
+def parse_content(content: object, locate: Locator, spare: list[Media] | None = None) -> tuple[str | Media, ...]:
     """A string or a list of content items. An item that names no file takes the next of its kind from `spare`."""
     if isinstance(content, str):
         return (content,)
@@ -101,19 +116,19 @@ def parse_content(content: Any, locate: Locator, spare: list[Media] | None = Non
     return tuple(item if isinstance(item, str) else _parse_item(item, locate, spare or []) for item in content)
 
 
-def _parse_item(item: Any, locate: Locator, spare: list[Media]) -> str | Media:
+def _parse_item(item: object, locate: Locator, spare: list[Media]) -> str | Media:
     if not isinstance(item, Mapping):
         raise RowError(f"a content item must be an object with a `type`, not {type(item).__name__}")
     item = without_nulls(item)
     name = item.get("type") or next((key for key in ("text", *KINDS) if key in item), None)
-    if name == "text":
-        if not isinstance(item.get("text"), str):
+    if name in ("text", "input_text", "output_text"):
+        if not isinstance(words := item.get("text", item.get("value", item.get("content"))), str):
             raise RowError("a text item has no `text`")
-        return str(item["text"])
-    kind = next((kind for kind in KINDS if name in (kind, f"{kind}_url")), None)
+        return words
+    kind = next((kind for kind in KINDS if name in (kind, f"{kind}_url", f"input_{kind}")), None)
     if kind is None:
         raise RowError(f"a content item has type {name!r}; known types are text, image and video")
-    for key in (name, "path", "url"):
+    for key in (kind, f"{kind}_url", "path", "url", "value"):
         if key in item:
             return parse_media(kind, item[key], locate, item)
     media = next((media for media in spare if media.kind == kind), None)
@@ -123,7 +138,7 @@ def _parse_item(item: Any, locate: Locator, spare: list[Media]) -> str | Media:
     return parse_media(kind, media.source, locate, {**media.options, **item})
 
 
-def parse_prompt(prompt: Any, row_media: Sequence[Media], locate: Locator) -> tuple[Turn[Media], ...]:
+def parse_prompt(prompt: object, row_media: Sequence[Media], locate: Locator) -> tuple[Turn[Media], ...]:
     """Messages, or a string as one user turn. The row's own media is never left out."""
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if not isinstance(messages, list | tuple) or not all(isinstance(message, Mapping) for message in messages):
@@ -135,12 +150,36 @@ def parse_prompt(prompt: Any, row_media: Sequence[Media], locate: Locator) -> tu
             raise RowError(f"a message has role {turn.role!r}, not system, user or assistant")
     if not turns or turns[-1].role != "user":
         raise RowError("a prompt must end with a user turn")
+    turns = _fill_marks(turns, spare)
     shown = {media.kind for media in media_in(turns)}
     first = next(index for index, turn in enumerate(turns) if turn.role == "user")
     turns[first] = Turn("user", (*(media for media in spare if media.kind not in shown), *turns[first].parts))
     if not any(not isinstance(part, str) or part.strip() for part in turns[-1].parts):
         raise RowError("the prompt is empty")
     return tuple(turns)
+
+
+def _fill_marks(turns: list[Turn[Media]], spare: list[Media]) -> list[Turn[Media]]:
+    """Replace the marks in user turns by media from `spare`. A prompt that holds its media as items has no marks."""
+    texts = [part for turn in turns if turn.role == "user" for part in turn.parts if isinstance(part, str)]
+    marks = sum(len(MARK.findall(part)) for part in texts)
+    if not marks or any(media_in(turns)):
+        return turns
+    if not spare:
+        if any(map(has_media_mark, texts)):
+            raise MissingField("the prompt is about a video, but the row has no `video`")
+        return turns
+    require_media_for_marks(marks, spare)
+
+    def filled(part: str | Media) -> Iterator[str | Media]:
+        for at, piece in enumerate(MARK.split(str(part))):
+            if at % 2 and spare and marks >= total:
+                yield take_for_mark(spare, piece)
+            elif not at % 2 and piece:
+                yield piece
+
+    total = len(spare)  # with fewer marks than media, the marks are dropped and the media go first
+    return [Turn("user", tuple(p for part in t.parts for p in filled(part))) if t.role == "user" else t for t in turns]
 
 
 def content_items(parts: Sequence[str | Media]) -> list[dict[str, Any]]:
