@@ -58,7 +58,12 @@ MOVED = {
     "trainer.zero": "engine.zero",
 }
 # A module that was split up, or whose names changed: where they are now, as for `forward_names`.
-SPLIT = {
+SPLIT: dict[str, tuple[str, ...]] = {
+    "evaluation.views": (
+        "views=evaluation.conditions:conditions",
+        "EVERYTHING=evaluation.conditions:ALL_SECTIONS",
+        "evaluation.conditions",
+    ),
     "models.examples": ("ExampleBuilder=teacher.prompts:TeacherExampleBuilder", "models.example_builder"),
     "trainer.chunked_loss": ("losses.chunked", "losses.terms"),
     "trainer.config": ("engine.arguments",),

@@ -18,7 +18,7 @@ from open_r1_video.check_data import CheckConfig
 from open_r1_video.driving.commands import PredictConfig
 from open_r1_video.driving.config import DrivingConfig
 from open_r1_video.errors import UserError
-from open_r1_video.evaluation.config import EvaluateConfig
+from open_r1_video.evaluation.config import EvaluateFlags
 from open_r1_video.trainer import GRPOConfig, SFTConfig
 
 PAGES = {
@@ -124,7 +124,7 @@ def test_a_wrong_command_would_be_noticed(start, parse):
 
 
 def test_every_flag_that_the_manual_names_exists():
-    kinds = (GRPOConfig, SFTConfig, EvaluateConfig, CheckConfig, DrivingConfig, PredictConfig)
+    kinds = (GRPOConfig, SFTConfig, EvaluateFlags, CheckConfig, DrivingConfig, PredictConfig)
     known = {each.name for kind in kinds for each in dataclasses.fields(kind)}
     for file in (*ROOT.glob("src/**/*.py"), *ROOT.glob("benchmarks/*.py")):
         known.update(re.findall(r'add(?:_argument\(\s*"--|\(")(\w+)', file.read_text()))

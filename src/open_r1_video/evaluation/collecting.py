@@ -1,97 +1,118 @@
-"""Sharing the rows among the ranks, and keeping each reply as it comes, so that a stopped run can go on."""
+"""Sharing the rows among the ranks, and saving each reply as it comes, so that a stopped run can go on."""
 
-import hashlib
-import json
-import os
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import timedelta
 from pathlib import Path
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-import torch.distributed as dist
 from tqdm import tqdm
 
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.formats.files import read_lines, write_lines
+from open_r1_video.data.media.locator import is_url
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import notify
+from open_r1_video.evaluation import fingerprints, recorded
+from open_r1_video.evaluation.conditions import STUDENT
 from open_r1_video.evaluation.config import EvaluateConfig
-from open_r1_video.evaluation.views import STUDENT
-from open_r1_video.settings.fields import listed
+from open_r1_video.evaluation.ranks import gather, process_group, rank, world_size
+from open_r1_video.evaluation.statistics import Line
+from open_r1_video.generation.answering import result_of
 
-# These do not change a row's reply.
-_FREE = {
-    "output_dir",
-    "compare",
-    "teacher_gap",
-    "max_eval_samples",
-    "seed",
-    "max_skipped_ratio",
-    "local_rank",
-    "per_device_eval_batch_size",
-    "dataloader_num_workers",
-    "video_timeout",
-    "api_timeout",
-}
-
-Results = dict[str, list[dict[str, Any] | Skip]]
+Results = dict[str, list[Line | Skip]]  # for each condition
 
 
 class Model(Protocol):
-    def identity(self) -> Any: ...
+    unchecked: str  # what may have changed without changing `identity`; empty if nothing
 
-    def answer(self, samples: Sequence[Sample], with_context: bool) -> Iterator[dict[str, Any] | Skip]: ...
+    def identity(self) -> object: ...
+
+    def answer(self, samples: Sequence[Sample], with_context: bool, repeat: int = 0) -> Iterator[Line | Skip]: ...
 
 
-def rank() -> int:
-    return int(os.environ.get("RANK", 0))
+class _Key(NamedTuple):
+    """Which reply this is. The fields are keys of its saved line, where the condition is called `view`."""
+
+    view: str
+    number: int
+    repeat: int
+    inputs: str  # the fingerprint of the prompt and its media
 
 
 def collect(model: Model, views: Mapping[str, list[Sample]], args: EvaluateConfig) -> Results:
-    """Each view's results in the data's order, on every rank."""
-    ranks, folder = int(os.environ.get("WORLD_SIZE", 1)), Path(args.output_dir, "replies", _fingerprint(model, args))
-    if ranks > 1:
-        dist.init_process_group("gloo", timeout=timedelta(days=1))  # a rank may finish long before the others
-    folder.mkdir(parents=True, exist_ok=True)
-    kept = _from_all(
-        [line for file in sorted(folder.glob("*.jsonl")) for line in read_lines(file)] if not rank() else []
-    )
-    done: dict[tuple[str, int], Any] = {(line.pop("view"), line.pop("number")): line for line in kept}
-    if done:
-        notify(f"Going on from {len(done)} replies in {folder}.")
-    waiting = {
-        name: [s for s in samples if (name, s.origin.number) not in done][rank() :: ranks]
-        for name, samples in views.items()
-    }
-    file, new = folder / f"rank-{rank()}.jsonl", []
-    with file.open("a") as log:
-        log.write("\n")  # a kill may have cut the last line
-    with tqdm(total=sum(map(len, waiting.values())), unit="row", dynamic_ncols=True, disable=rank() > 0) as bar:
-        for name, samples in ((name, samples) for name, samples in waiting.items() if samples):
-            for sample, result in zip(samples, model.answer(samples, name != STUDENT), strict=True):
-                if not isinstance(result, Skip):  # a skipped row is tried again
-                    write_lines(file, [{"view": name, "number": sample.origin.number, **result}], "a")
-                new.append(((name, sample.origin.number), result))
-                bar.update()
-    done.update(_from_all(new))
-    if ranks > 1:
-        dist.destroy_process_group()
-    return {name: [done[name, sample.origin.number] for sample in samples] for name, samples in views.items()}
+    """Each condition's graded replies in the data's order, repeat after repeat, on every rank."""
+    with process_group():
+        # Rank 0 alone decides what is saved and what is new, as nodes may hold their own copies of the files.
+        [(folder, keys, saved)] = gather([] if rank() else [_plan(model, views, args)])
+        samples = dict(zip(keys, _in_order(views, args), strict=True))
+        passes: dict[tuple[str, int], list[_Key]] = {}
+        for key in [key for key in keys if key not in saved][rank() :: world_size()]:
+            passes.setdefault((key.view, key.repeat), []).append(key)
+
+        folder.mkdir(parents=True, exist_ok=True)
+        file, new = folder / f"rank-{rank()}.jsonl", []
+        with file.open("a") as log:
+            log.write("\n")  # a kill may have cut the last line
+        with tqdm(total=sum(map(len, passes.values())), unit="row", dynamic_ncols=True, disable=rank() > 0) as bar:
+            for (condition, repeat), waiting in passes.items():
+                replies = model.answer([samples[key] for key in waiting], condition != STUDENT, repeat)
+                for key, reply in zip(waiting, replies, strict=True):
+                    if not isinstance(reply, Skip):  # a skipped row is tried again
+                        write_lines(file, [{**key._asdict(), **reply}], "a")
+                    new.append((key, reply))
+                    bar.update()
+        done = {key: _graded_again(samples[key], line) for key, line in saved.items()} | dict(gather(new))
+
+    results: Results = {condition: [] for condition in views}
+    for key in keys:
+        reply = done[key]
+        results[key.view].append(
+            reply if isinstance(reply, Skip) or args.num_repeats == 1 else {**reply, "repeat": key.repeat}
+        )
+    return results
 
 
-def _from_all(items: list[Any]) -> list[Any]:
-    if not dist.is_initialized():
-        return items
-    shares: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(shares, items)
-    return [item for share in shares for item in share]
+def _in_order(conditions: Mapping[str, list[Sample]], args: EvaluateConfig) -> list[Sample]:
+    return [sample for samples in conditions.values() for sample in samples * args.num_repeats]
 
 
-def _fingerprint(model: Model, args: EvaluateConfig) -> str:
-    """Replies are reused only for the same weights, data and settings."""
-    settings = {name: value for name, value in vars(args).items() if name not in _FREE}
-    digest = hashlib.sha256(json.dumps([settings, model.identity()], sort_keys=True).encode())
-    for path in listed(args.jsonl_path):
-        with open(path, "rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:16]
+def _plan(
+    model: Model, conditions: Mapping[str, list[Sample]], args: EvaluateConfig
+) -> tuple[Path, list[_Key], dict[_Key, Line]]:
+    """The folder for this model and these settings, every reply that is wanted, and those that are saved already."""
+    folder = Path(args.output_dir, "replies", fingerprints.digest([model.identity(), _reply_settings(args)]))
+    keys = []
+    for name, samples in conditions.items():
+        rows = [(sample.origin.number, fingerprints.of_sample(sample)) for sample in samples]
+        keys += [_Key(name, number, repeat, inputs) for repeat in range(args.num_repeats) for number, inputs in rows]
+    files = sorted(folder.glob("*.jsonl"))
+    if not args.reuse_replies:
+        for file in files:
+            file.unlink()
+        return folder, keys, {}
+
+    found = {_Key(*map(line.pop, _Key._fields)): line for file in files for line in read_lines(file)}
+    saved = {key: found[key] for key in keys if key in found}
+    answered = {key[:3] for key in found}
+    if outdated := sum(key[:3] in answered for key in keys if key not in saved):
+        notify(f"The question or media of {outdated} saved replies has changed: asking again.")
+    if saved:
+        notify(f"Going on from {len(saved)} replies in {folder}.")
+        has_urls = any(is_url(media.source) for sample in _in_order(conditions, args) for media in sample.all_media())
+        if doubts := " and ".join(filter(None, [model.unchecked, "the media behind the rows' URLs" * has_urls])):
+            notify(f"Warning: {doubts} may have changed since then. If so, give --reuse_replies false.")
+    elif not files and any(folder.parent.glob("*/*.jsonl")):
+        notify(f"The replies in {folder.parent} came from another model or other settings: starting afresh.")
+    return folder, keys, saved
+
+
+def _reply_settings(args: EvaluateConfig) -> dict[str, object]:
+    """Those that can change a reply. What the settings for reading and wording rows do shows in each row's key."""
+    names = {*recorded.PROMPT_SETTINGS, *recorded.CONTEXT_SETTINGS, *recorded.ANSWER_SETTINGS}
+    names |= {*recorded.BACKEND_SETTINGS, "model_name_or_path", "prompt_opened_thought"}
+    return {name: getattr(args, name) for name in names - {"num_repeats", "" if args.is_sampled else "seed"}}
+
+
+def _graded_again(sample: Sample, line: Line) -> Line | Skip:
+    """The row's answer, or the grader, may have been corrected since the reply was saved."""
+    graded = result_of(sample, line["response"], line["truncated"], line["prompt_opened_thought"])
+    return {**line, **graded, "forced": line["forced"]}

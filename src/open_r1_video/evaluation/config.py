@@ -1,47 +1,56 @@
 """evaluate.py's settings."""
 
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any
+import json
+from dataclasses import dataclass
 
-from open_r1_video.config_files import read_yaml
-from open_r1_video.errors import UserError, require_at_least, require_one_of
-from open_r1_video.runs.files import CONFIG_FILE
+from open_r1_video.errors import UserError, notify, require_at_least, require_one_of
+from open_r1_video.evaluation import recorded
+from open_r1_video.evaluation.self_eval_flags import SelfEvalFlags
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.data import DataConfig
+from open_r1_video.settings.decoding import Decoding
 from open_r1_video.settings.fields import default_workers, listed, setting, several
 from open_r1_video.settings.model import require_known_attention
 from open_r1_video.settings.prompts import PromptConfig
 
 DIRECT_TEMPLATE = "{question}\n\nGive only your final answer, without explanation, inside <answer> </answer> tags."
+_FOR_A_MODEL = ("teacher_gap", "force_answer", "api_base", "settings_from", "temperature", "num_repeats")
+_OMITTABLE = ("max_tokens", "temperature", "top_p", "seed")
 
 
 @dataclass
-class EvaluateConfig(TeacherContextConfig, PromptConfig, DataConfig):
+class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
     model_name_or_path: str = setting(
         "", "A model's folder or Hub id, a LoRA adapter's folder, or a served model's name."
     )
     output_dir: str = setting("output/evaluate", "Where predictions.jsonl and summary.json go.")
+    settings_from: str | None = setting(None, "Use the frames and prompt of this training run or evaluation.")
+    benchmark_prompt: bool = setting(True, "Ask in each benchmark's own words, unless a template or mode is given.")
     mode: str = setting("thinking", "thinking, or direct for the answer alone.")
     force_answer: bool = setting(False, "Close a thought that has no answer yet, and ask for one.")
+    num_repeats: int = setting(1, "Sampled replies for each row. A row's score is their mean.")
+    reuse_replies: bool = setting(True, "Go on from the replies in the output folder, where nothing has changed.")
     teacher_gap: bool = setting(False, "Also score the model with the teacher's context, and with each section alone.")
     teacher_context_field: str = setting("teacher_context", "The field that holds a prebuilt context.")
     predictions: str | None = setting(None, "Grade these lines of id and response, without a model or videos.")
     compare: str | None = several("Another run's folder or predictions to compare with; or two, and nothing is run.")
     api_base: str | None = setting(None, "An OpenAI-compatible server, such as http://localhost:8000/v1.")
     api_timeout: float = setting(600.0, "Seconds to wait for one reply from the server.")
+    api_omit: str | None = several("Fields to leave out of each request, such as max_tokens and temperature.")
+    api_extra_body: str | None = setting(None, "A JSON object of more fields for each request.")
+    prompt_opened_thought: bool | None = setting(None, "Whether a server's or a file's replies start inside <think>.")
     max_eval_samples: int | None = setting(None, "Evaluate a seeded random subset of this many rows.")
-    seed: int = setting(42, "Chooses that subset. Replies are greedy.")
     per_device_eval_batch_size: int = setting(16, "Replies generated together, or requests in flight.")
     max_skipped_ratio: float = setting(0.1, "Fail when more than this share of the rows, and more than 3, is skipped.")
     bf16: bool = setting(True, "Compute in bf16 where the hardware can.")
+    fp16: bool = setting(False, "Compute in fp16, on a GPU.")
     attn_implementation: str = setting("flash_attention_2", "Where flash_attention_2 cannot run, sdpa is used.")
     dataloader_num_workers: int = setting(default_workers(), "Processes that decode video.")
     local_rank: int = setting(-1, "Passed by the deepspeed launcher.")
 
     def check(self) -> None:
         require_one_of(self, "mode", ("thinking", "direct"))
-        require_at_least(self, 1, "per_device_eval_batch_size", "max_eval_samples", "api_timeout")
+        require_at_least(self, 1, "per_device_eval_batch_size", "max_eval_samples", "api_timeout", "num_repeats")
         require_at_least(self, 0, "max_skipped_ratio", "dataloader_num_workers")
         require_known_attention(self.attn_implementation)
         if len(listed(self.compare)) > 2 or (self.only_compares and (self.model_name_or_path or self.predictions)):
@@ -51,28 +60,65 @@ class EvaluateConfig(TeacherContextConfig, PromptConfig, DataConfig):
         if not self.jsonl_path:
             raise UserError("--jsonl_path is required")
         if self.predictions:
-            if used := [name for name in ("teacher_gap", "force_answer", "api_base") if getattr(self, name)]:
+            if used := [name for name in _FOR_A_MODEL if getattr(self, name) != getattr(EvaluateConfig, name)]:
                 raise UserError(f"--{used[0]} needs a model, and --predictions uses none")
         elif not self.model_name_or_path and not self.api_base:
             raise UserError("--model_name_or_path is required")
-        if self.api_base and not self.api_base.startswith(("http://", "https://")):
-            raise UserError(f"--api_base must start with http:// or https://, not {self.api_base!r}")
-        if self.api_base and self.completion_prefix:
-            raise UserError("--completion_prefix cannot be sent to a server")
+        if self.num_repeats > 1 and not self.is_sampled and "temperature" not in listed(self.api_omit):
+            raise UserError("--num_repeats needs a --temperature above 0: greedy replies would all be the same")
+        if self.api_base:
+            self._check_server(self.api_base)
+        elif used := [name for name in ("api_omit", "api_extra_body") if getattr(self, name)]:
+            raise UserError(f"--{used[0]} needs --api_base")
+        elif self.prompt_opened_thought is not None and not self.predictions:
+            raise UserError(
+                "--prompt_opened_thought is for --api_base or --predictions: a local model's template tells"
+            )
+
+    def _check_server(self, address: str) -> None:
+        if not address.startswith(("http://", "https://")):
+            raise UserError(f"--api_base must start with http:// or https://, not {address!r}")
+        if self.completion_prefix:
+            raise UserError("--completion_prefix cannot be sent to a server; --completion_prefix '' leaves it out")
+        if unknown := [name for name in listed(self.api_omit) if name not in _OMITTABLE]:
+            raise UserError(f"--api_omit takes {', '.join(_OMITTABLE)}, not {unknown[0]!r}")
+        self.extra_body()
+
+    def extra_body(self) -> dict[str, object]:
+        given = self.api_extra_body or "{}"
+        try:
+            return {**(json.loads(given) if isinstance(given, str) else given)}  # --config gives it parsed
+        except (ValueError, TypeError):
+            raise UserError(f"--api_extra_body must be a JSON object, not {given!r}") from None
 
     @property
     def only_compares(self) -> bool:
         return len(listed(self.compare)) == 2
 
     @classmethod
-    def of(cls, given: dict[str, Any]) -> "EvaluateConfig":
-        """Over the prompt settings of the run that saved the model, if one of ours did."""
-        model = given.get("model_name_or_path")
-        file = Path(model or "", CONFIG_FILE)
-        recorded = read_yaml(file) if model and file.is_file() else {}
-        names = [each.name for kind in (PromptConfig, TeacherContextConfig) for each in fields(kind)]
-        names = [name for name in names if not name.startswith("frame_cache")]  # that was the training machine's
-        settings = {name: recorded[name] for name in (*names, "teacher_context_field") if name in recorded}
+    def of(cls, given: dict[str, object]) -> "EvaluateConfig":
+        """The given flags, over the settings of --settings_from, or else of the run that saved the model."""
+        source = str(given.get("settings_from") or given.get("model_name_or_path") or "")
+        inherited = (recorded.settings_from if given.get("settings_from") else recorded.training_settings)(source)
+        implied: dict[str, object] = {}
         if given.get("mode") == "direct":
-            settings.update(prompt_template=DIRECT_TEMPLATE, completion_prefix=None)
-        return cls(**{**settings, **given})
+            implied.update(prompt_template=DIRECT_TEMPLATE, completion_prefix=None)
+        if given.get("temperature") == 0:
+            implied.update(top_p=1.0, top_k=0, num_repeats=1)
+        elif not inherited.get("temperature") and (given.get("top_p", 1) != 1 or given.get("top_k", 0) not in (0, -1)):
+            implied.update(temperature=1.0)
+        args = cls(**{**inherited, **implied, **given})  # type: ignore[arg-type]
+
+        taken = {name: value for name, value in inherited.items() if name not in implied | given}
+        if notable := [
+            name for name in taken if name in recorded.PROMPT_SETTINGS and taken[name] != getattr(cls, name)
+        ]:
+            listing = ", ".join(f"--{name} {taken[name]!r}" for name in notable)
+            hint = "" if args.settings_from else f" To compare another model fairly, give it --settings_from {source}."
+            notify(f"From {source}: {listing}.{hint}")
+        return args
+
+
+@dataclass
+class EvaluateFlags(SelfEvalFlags, EvaluateConfig):
+    """All that the command line takes. It is parsed, and never made."""

@@ -4,8 +4,6 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import torch
 from peft import PeftModel
@@ -13,14 +11,19 @@ from peft import PeftModel
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import UserError, notify
+from open_r1_video.evaluation import fingerprints
 from open_r1_video.evaluation.config import EvaluateConfig
+from open_r1_video.evaluation.statistics import Line
 from open_r1_video.generation.answering import answer_all
 from open_r1_video.models import loading
 from open_r1_video.models.prompts import THOUGHT_END
+from open_r1_video.settings.decoding import Decoding
 from open_r1_video.teacher.prompts import TeacherExampleBuilder
 
 
 class LocalModel:
+    unchecked = ""
+
     def __init__(self, args: EvaluateConfig) -> None:
         self.args, self.base = args, loading.adapter_base(args.model_name_or_path)
         family = loading.load_family(self.base or args.model_name_or_path)
@@ -29,32 +32,40 @@ class LocalModel:
             closed = replace(args, completion_prefix=THOUGHT_END + (args.completion_prefix or ""))
             self.builder = TeacherExampleBuilder(family, closed, args)
 
-    def identity(self) -> Any:
-        """What tells these weights from others that were saved to the same place."""
-        folders = [Path(name) for name in (self.args.model_name_or_path, self.base) if name]
-        files = (
-            file for folder in folders for kind in ("*.safetensors", "*.bin") for file in sorted(folder.glob(kind))
-        )
-        return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    def identity(self) -> object:
+        names = [name for name in (self.args.model_name_or_path, self.base) if name]
+        return [*map(fingerprints.of_model, names), self.builder.family.processor.chat_template]
 
-    def answer(self, samples: Sequence[Sample], with_context: bool) -> Iterator[dict[str, Any] | Skip]:
+    def answer(self, samples: Sequence[Sample], with_context: bool, repeat: int = 0) -> Iterator[Line | Skip]:
         args = self.args
         batch, workers = args.per_device_eval_batch_size, args.dataloader_num_workers
         try:
             yield from answer_all(
-                self.model, self.builder, samples, batch, workers, with_context=with_context, force=args.force_answer
+                self.model,
+                self.builder,
+                samples,
+                batch,
+                workers,
+                with_context=with_context,
+                force=args.force_answer,
+                decoding=args.group(Decoding),
+                repeat=repeat,
             )
         except torch.OutOfMemoryError as error:
             raise UserError(
-                f"out of memory. Lower --per_device_eval_batch_size from {batch}; the run will go on"
+                f"out of memory. Lower --per_device_eval_batch_size from {batch}; the command then goes on from here"
             ) from error
 
     @functools.cached_property
-    def model(self) -> Any:
+    def model(self) -> torch.nn.Module:
         args, device = self.args, loading.default_device()
         if device.type != "cpu":
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
         dtype = torch.bfloat16 if args.bf16 and loading.supports_bf16(device) else torch.float32
+        if args.fp16 and device.type != "cpu":
+            dtype = torch.float16
+        elif args.fp16:
+            raise UserError("--fp16 and --torch_dtype float16 need a GPU")
         if args.bf16 and dtype == torch.float32:
             notify("This hardware has no bf16: running in fp32.")
         attention = loading.choose_attention(args.attn_implementation, device, dtype)

@@ -1,16 +1,11 @@
 """Replies from an OpenAI-compatible server. A video is sent as its frames, each after its time."""
 
 import base64
-import http.client
 import io
-import json
 import os
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 from PIL import Image
@@ -21,14 +16,18 @@ from open_r1_video.data.media.video import Size
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.text import closes_thought
-from open_r1_video.errors import RowError, UserError, one_line
+from open_r1_video.errors import RowError, UserError, notify, one_line
+from open_r1_video.evaluation import fingerprints
 from open_r1_video.evaluation.config import EvaluateConfig
+from open_r1_video.evaluation.statistics import Line
 from open_r1_video.generation.answering import FORCED_TOKENS, result_of
+from open_r1_video.models.family import Family, Pixels
 from open_r1_video.models.prompts import THOUGHT_END, Prompt
 from open_r1_video.models.qwen import fit_to_grid
+from open_r1_video.settings.fields import listed
 from open_r1_video.teacher.prompts import TeacherExampleBuilder
 
-_TRIES = 4
+_RETRIES = 4  # the client waits between them, for as long as Retry-After asks
 _ASK_AGAIN = "Stop thinking. Give only your final answer, inside <answer> </answer> tags."
 
 
@@ -43,85 +42,145 @@ class _Frames:
     fit_frame = fit_size
 
 
+class _Reply(NamedTuple):
+    text: str
+    truncated: bool
+    opened_thought: bool  # whether `text` starts inside a thought
+
+
 class ServedModel:
     def __init__(self, args: EvaluateConfig) -> None:
-        self.args = args
-        family: Any = _Frames()
+        import openai
+
+        self.args, self.has_guessed = args, False
+        family = cast(Family, _Frames())
         self.builder = TeacherExampleBuilder(family, args, args, encode=lambda turns: Prompt([], tuple(turns)))
-        self.name = args.model_name_or_path
-        if not self.name:
-            names = [each["id"] for each in self._request("models", None).get("data", [])]
-            if len(names) != 1:
-                raise UserError(f"choose one of the server's models with --model_name_or_path: {', '.join(names)}")
-            self.name = names[0]
+        key = os.environ.get("OPENAI_API_KEY") or "none"  # the client insists on one
+        self.client = openai.OpenAI(base_url=args.api_base, api_key=key, timeout=args.api_timeout, max_retries=_RETRIES)
+        models = self._list_models()
+        if not args.model_name_or_path and len(models) != 1:
+            raise UserError(f"choose one of the server's models with --model_name_or_path: {', '.join(models)}")
+        self.name = args.model_name_or_path or next(iter(models))
+        self.card = models.get(self.name, {})
+        self.unchecked = f"the weights or chat template that {args.api_base} serves as {self.name}"
 
-    def identity(self) -> Any:
-        return self.name
+    def identity(self) -> object:
+        """vLLM tells the `root` that it loaded a model from, which may be a folder of this machine."""
+        root = str(self.card.get("root") or self.name)
+        described = [self.card.get(name) for name in ("parent", "owned_by", "max_model_len")]
+        return [self.name, root, *described, os.path.isdir(root) and fingerprints.of_model(root)]
 
-    def answer(self, samples: Sequence[Sample], with_context: bool) -> Iterator[dict[str, Any] | Skip]:
+    def answer(self, samples: Sequence[Sample], with_context: bool, repeat: int = 0) -> Iterator[Line | Skip]:
         pool = ThreadPoolExecutor(self.args.per_device_eval_batch_size)
         try:
-            yield from pool.map(self._answer, samples)
+            yield from pool.map(
+                lambda sample: self._answer(sample if with_context else sample.without_context(), repeat), samples
+            )
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _answer(self, sample: Sample) -> dict[str, Any] | Skip:
+    def _answer(self, sample: Sample, repeat: int) -> Line | Skip:
         example = self.builder(sample)
         if isinstance(example, Skip):
             return example
-        messages: list[dict[str, Any]] = [
+        messages: list[Line] = [
             {"role": turn.role, "content": [item for part in turn.parts for item in _items(part, example.pixels)]}
             for turn in example.teacher.turns
         ]
+        seed = int(np.random.default_rng([abs(self.args.seed), repeat, sample.origin.number]).integers(2**31))
         try:
-            reply, truncated = self._chat(messages, self.args.max_completion_length)
-            # The server's template may have opened a thought, so a reply that was cut off before any tag is one.
-            opened = truncated and self.args.mode == "thinking" and "<answer" not in reply and not closes_thought(reply)
-            result = result_of(sample, reply, truncated, opened)
-            if self.args.force_answer and result["prediction"] is None and (truncated or is_unfinished(reply, opened)):
-                again = [*messages, {"role": "assistant", "content": reply}, {"role": "user", "content": _ASK_AGAIN}]
-                final = self._chat(again, max(self.args.max_completion_length, FORCED_TOKENS))[0]
-                reply += (THOUGHT_END if is_unfinished(reply, opened) else "\n") + final
-                result = {**result_of(sample, reply, truncated, opened), "forced": True}
+            reply = self._chat(messages, self.args.max_completion_length, seed)
         except RowError as error:
             return Skip(sample.origin, one_line(error))
+        result = result_of(sample, *reply)
+        is_cut_short = reply.truncated or is_unfinished(reply.text, reply.opened_thought)
+        if self.args.force_answer and result["prediction"] is None and is_cut_short:
+            return {**result, **self._force(sample, messages, reply, seed)}
         return result
 
-    def _chat(self, messages: list[dict[str, Any]], limit: int) -> tuple[str, bool]:
-        body = {"model": self.name, "messages": messages, "max_tokens": limit, "temperature": 0, "stream": False}
-        answered = self._request("chat/completions", body)
+    def _force(self, sample: Sample, messages: list[Line], reply: _Reply, seed: int) -> Line:
+        """Ask again in a second turn. Where that fails the row stays unanswered, and still counts."""
+        again = [*messages, {"role": "assistant", "content": reply.text}, {"role": "user", "content": _ASK_AGAIN}]
+        try:
+            final = self._chat(again, max(self.args.max_completion_length, FORCED_TOKENS), seed)
+        except RowError as error:
+            return {"force_error": one_line(error)}
+        if is_unfinished(final.text, final.opened_thought):
+            return {"force_error": "the second reply is an unfinished thought too"}
+        text = reply.text + (THOUGHT_END if is_unfinished(reply.text, reply.opened_thought) else "\n") + final.text
+        return {**result_of(sample, text, reply.truncated, reply.opened_thought), "forced": True}
+
+    def _chat(self, messages: list[Line], limit: int, seed: int) -> _Reply:
+        answered = self._complete(messages, self._options(limit, seed))
         try:
             choice = answered["choices"][0]
             message, truncated = choice["message"], choice.get("finish_reason") == "length"
-            reply, thought = message.get("content") or "", message.get("reasoning_content") or message.get("reasoning")
+            text, thought = message.get("content") or "", message.get("reasoning_content") or message.get("reasoning")
         except (KeyError, IndexError, TypeError, AttributeError):
             raise UserError(f"{self.args.api_base} gave no chat completion: {str(answered)[:200]}") from None
-        if thought:  # a server that parses thoughts takes their tags away
-            reply = f"<think>{thought}" + (f"</think>{reply}" if reply or not truncated else "")
-        return reply, truncated
 
-    def _request(self, path: str, body: Any) -> Any:
-        url, problem = f"{str(self.args.api_base).rstrip('/')}/{path}", ""
-        request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
-        if key := os.environ.get("OPENAI_API_KEY"):
-            request.add_unredirected_header("Authorization", f"Bearer {key}")
-        for attempt in range(_TRIES):
-            time.sleep(attempt**2 / 2)
-            try:
-                with urllib.request.urlopen(request, timeout=self.args.api_timeout) as response:
-                    return json.load(response)
-            except urllib.error.HTTPError as error:
-                problem = f"{error.code} {one_line(error.read(500).decode(errors='replace'))}"
-                if error.code in (400, 413, 422):
-                    raise RowError(f"the server refuses it: {problem}") from None
-                if error.code < 500 and error.code not in (408, 429):
-                    break
-            except (OSError, ValueError, http.client.HTTPException) as error:
-                problem = one_line(error)
-        raise UserError(f"no reply from {url}: {problem}. The same command goes on from here")
+        opened = self.args.prompt_opened_thought
+        if thought and text:  # a server that parses thoughts takes their tags away
+            return _Reply(f"<think>{thought}</think>{text}", truncated, False)
+        if thought:  # vLLM files a whole reply as reasoning if it has no </think>, even one that needed none
+            return _Reply(thought, truncated, truncated if opened is None else opened)
+        if opened is None:
+            opened = truncated and not closes_thought(text)
+            if opened and not self.has_guessed and not is_unfinished(text, False):
+                self.has_guessed = True
+                notify(
+                    "A reply was cut off before any </think>. Such replies count as unfinished thoughts, since the "
+                    "server's chat template may open one. If it does not, give --prompt_opened_thought false."
+                )
+        return _Reply(text, truncated, opened)
+
+    def _options(self, limit: int, seed: int) -> dict[str, object]:
+        args = self.args
+        options: dict[str, object] = {"max_tokens": limit, "temperature": args.temperature, "stream": False}
+        if args.is_sampled:
+            options["seed"] = seed
+        # vLLM fills in what is missing from the model's generation config, which a local run ignores. Other servers
+        # may refuse a field that they do not know.
+        for name in ("top_p", "top_k", "repetition_penalty", "presence_penalty"):
+            if getattr(args, name) != getattr(EvaluateConfig, name) or self.card.get("owned_by") == "vllm":
+                options[name] = (args.top_k or -1) if name == "top_k" else getattr(args, name)
+        return {name: options[name] for name in options if name not in listed(args.api_omit)} | args.extra_body()
+
+    def _complete(self, messages: list[Line], options: dict[str, object]) -> Line:
+        import openai
+
+        try:
+            answered = self.client.chat.completions.with_raw_response.create(
+                model=self.name, messages=cast(list, messages), extra_body=options
+            )
+            return answered.http_response.json()
+        except openai.APIStatusError as error:
+            problem = f"{error.status_code} {one_line(error.response.text)[:500]}"
+            if error.code in ("unsupported_parameter", "unsupported_value", "unknown_parameter"):
+                raise UserError(
+                    f"the server refuses `{error.param}`: {problem}. --api_omit max_tokens temperature leaves those out"
+                ) from None
+            if error.status_code in (400, 413, 422):
+                raise RowError(f"the server refuses it: {problem}") from None
+        except (openai.APIError, ValueError) as error:
+            problem = one_line(error.__cause__ or error)
+        raise UserError(f"no reply from {self.args.api_base}: {problem}. The same command goes on from here")
+
+    def _list_models(self) -> dict[str, Line]:
+        """What the server says of each model. One that has no such list will do, if the model is named."""
+        import openai
+
+        is_named = bool(self.args.model_name_or_path)
+        try:
+            client = self.client.with_options(max_retries=0) if is_named else self.client
+            return {card["id"]: card for card in client.models.with_raw_response.list().http_response.json()["data"]}
+        except (openai.APIError, ValueError, KeyError, TypeError) as error:
+            if is_named:
+                return {}
+            raise UserError(f"cannot list the models of {self.args.api_base}: {one_line(error)}") from None
 
 
-def _items(part: str | Visual, pixels: Any) -> Iterator[dict[str, Any]]:
+def _items(part: str | Visual, pixels: Pixels) -> Iterator[Line]:
     if isinstance(part, str):
         yield {"type": "text", "text": part}
         return

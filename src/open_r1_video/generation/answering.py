@@ -1,4 +1,4 @@
-"""Greedy replies to samples, through the same prompts as training, and their grades."""
+"""Replies to samples, through the same prompts as training, and their grades."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,11 +7,14 @@ from open_r1_video.data.dataset import Skip
 from open_r1_video.data.grading import grade, is_unfinished
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
+from open_r1_video.generation.filters import LogitsFilter
 from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.models.example_builder import Example, ExampleBuilder, Examples
 from open_r1_video.models.hidden import Tokens, encode_frozen
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import THOUGHT_END, PromptEncoder
+from open_r1_video.settings.decoding import Decoding
 
 FORCED_TOKENS = 32
 
@@ -56,25 +59,47 @@ def answer_all(
     *,
     with_context: bool = False,
     force: bool = False,
+    decoding: Decoding | None = None,
+    repeat: int = 0,
 ) -> Iterator[dict[str, Any] | Skip]:
-    """Each sample's graded reply, or the reason why there is none. `force` makes a cut-off reply answer."""
+    """Each sample's graded reply, or the reason why there is none. `force` makes a cut-off reply answer.
+
+    Replies are greedy without `decoding`. A sampled one depends on the seed, `repeat` and its row, not on its batch.
+    """
     samples = samples if with_context else [sample.without_context() for sample in samples]
     remaining = iter(samples)
     for batch in WorkerLoader(Examples(samples, builder), batch_size=batch_size, num_workers=workers):
         pairs = [pair for pair in zip(batch, remaining, strict=False) if isinstance(pair[0], Example)]
-        results = iter(_answer_batch(model, builder, pairs, force))
+        results = iter(_answer_batch(model, builder, pairs, force, decoding or Decoding(), repeat))
         yield from (example if isinstance(example, Skip) else next(results) for example in batch)
 
 
 def _answer_batch(
-    model: Any, builder: ExampleBuilder, pairs: list[tuple[Example, Sample]], force: bool
+    model: Any,
+    builder: ExampleBuilder,
+    pairs: list[tuple[Example, Sample]],
+    force: bool,
+    decoding: Decoding,
+    repeat: int,
 ) -> list[dict[str, Any]]:
     family, encode, limit = builder.family, builder.encode, builder.config.max_completion_length
     features, stops, opened = {}, stop_ids(model, family), encode.opens_thought
     for example, _ in pairs:  # without context, the teacher's prompt is the student's
         features.update(encode_frozen(model, family, example.teacher.visuals, example.pixels))
     prompts = [Tokens.of(example.teacher, model, family) for example, _ in pairs]
-    completions = roll_out(model, family, prompts, features, max_new_tokens=limit, stop_ids=stops)
+    draws = [rollout_draws(decoding.seed, repeat, s.origin.number, 0, limit) for _, s in pairs if decoding.is_sampled]
+    is_plain = not prompts or decoding == Decoding(seed=decoding.seed)
+    choose = None if is_plain else LogitsFilter(decoding, [prompt.ids for prompt in prompts], model.device)
+    completions = roll_out(
+        model,
+        family,
+        prompts,
+        features,
+        max_new_tokens=limit,
+        stop_ids=stops,
+        draws=draws or None,
+        logits_filter=choose,
+    )
     results = [
         result_of(sample, *_decode(ids, encode, stops), opened)
         for ids, (_, sample) in zip(completions, pairs, strict=True)

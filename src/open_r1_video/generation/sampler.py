@@ -13,6 +13,7 @@ import torch
 from transformers import DynamicCache
 
 from open_r1_video.generation.cache import RolloutCache
+from open_r1_video.generation.filters import LogitsFilter
 from open_r1_video.generation.graphs import Pace, Replayer, pace_for
 from open_r1_video.generation.prefix import Prefix
 from open_r1_video.generation.sampling import sample, scaled_logits
@@ -36,6 +37,7 @@ def roll_out(
     prefixes: list[Prefix] | None = None,
     embeds: torch.Tensor | None = None,
     pace: Pace | None = None,
+    logits_filter: LogitsFilter | None = None,
 ) -> list[list[int]]:
     """Each prompt's completion, up to and including its first stop token. Without `draws` it is greedy.
 
@@ -46,7 +48,7 @@ def roll_out(
     if not prompts:
         return completions
     pace, stops = pace or pace_for(model.device), set(stop_ids)
-    batch = _Batch(model, family, prompts, draws, temperature, max_new_tokens, pace)
+    batch = _Batch(model, family, prompts, draws, temperature, max_new_tokens, pace, logits_filter)
     batch.choose(_prefill(model, family, prompts, features, embeds, batch.cache))
     advance, live, read, made = Replayer(batch.advance, pace.capture), len(prompts), 0, 1
     with _masked_attention(family.decoder(model)):
@@ -80,11 +82,13 @@ class _Batch:
         temperature: float,
         limit: int,
         pace: Pace,
+        logits_filter: LogitsFilter | None = None,
     ) -> None:
         device, longest = model.device, max(map(len, prompts))
         self.decoder, self.head = family.decoder(model), model.get_output_embeddings().weight
         self.temperature, self.banned = temperature, family.placeholder_ids
         self.order = list(range(len(prompts)))  # which prompt each slot holds
+        self.logits_filter, self.rows = logits_filter, torch.arange(len(prompts), device=device)  # `order` again
         self.cache = RolloutCache(len(prompts), longest, pace.width(longest + limit), device)
         self.columns = torch.arange(self.cache.capacity, device=device)
         self.at = torch.zeros(1, dtype=torch.long, device=device)  # the index of the newest token
@@ -95,6 +99,8 @@ class _Batch:
 
     def choose(self, hidden: torch.Tensor) -> None:
         logits, rows = scaled_logits(hidden, self.head, self.temperature, self.banned), len(hidden)
+        if self.logits_filter:
+            logits = self.logits_filter(logits, self.rows[:rows], self.tokens[:rows], self.at)
         if self.draws is None:
             chosen = logits.argmax(-1)
         else:
@@ -125,7 +131,7 @@ class _Batch:
         if front:
             targets, sources = torch.tensor([front + back, back + front], device=self.at.device)
             self.cache.reorder(targets, sources, self.cache.start + made)
-            for each in (self.tokens, self.padding, self.positions, self.draws):
+            for each in (self.tokens, self.padding, self.positions, self.draws, self.rows):
                 if each is not None:
                     each[targets] = each[sources]
             for one, other in zip(front, back, strict=True):

@@ -1,0 +1,57 @@
+"""Digests of all that a reply depends on. A saved reply is reused only while they stay the same."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from huggingface_hub import try_to_load_from_cache
+from PIL import Image
+
+from open_r1_video.data.media.locator import is_url
+from open_r1_video.data.messages import Media
+from open_r1_video.data.samples import Sample
+
+# Not every file: an evaluation may write into the model's own folder.
+_MODEL_FILES = ("*.safetensors", "*.bin", "*config.json", "*chat_template*", "*token*.json", "vocab.*", "merges.txt")
+
+
+def digest(value: object) -> str:
+    """Of JSON values, dataclasses and media. A file counts by its path, size and time of change."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_as_json).encode()).hexdigest()[:16]
+
+
+def of_sample(sample: Sample) -> str:
+    shown = sample.turns, sample.context, sample.key_spans, sample.teacher_turns, sample.duration
+    return digest([*shown, getattr(sample, "subtitles", None)])
+
+
+def of_model(name: str) -> str:
+    """Of a folder's weights, configs, tokenizer and chat template, or of a Hub model's commit."""
+    if os.path.isdir(name):
+        return digest(sorted(file for pattern in _MODEL_FILES for file in Path(name).resolve().glob(pattern)))
+    config = try_to_load_from_cache(name, "config.json")
+    return Path(config).parent.name if isinstance(config, str) else name
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, Media):
+        sources = value.source if isinstance(value.source, tuple) else [value.source]
+        files = [Path(each) if isinstance(each, str) and not is_url(each) else each for each in sources]
+        return [value.kind, value.options, value.frame, files]
+    if isinstance(value, Path):
+        if value.is_dir():  # of frames
+            return sorted(value.iterdir())
+        status = value.stat() if value.exists() else None
+        return [str(value), status and (status.st_size, status.st_mtime_ns)]
+    if isinstance(value, Image.Image):
+        return [value.size, value.tobytes()]
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, each.name) for each in dataclasses.fields(value)]
+    raise TypeError(f"no fingerprint for {type(value).__name__}")

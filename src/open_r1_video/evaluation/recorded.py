@@ -1,0 +1,74 @@
+"""The settings that an earlier run recorded: taking them over, and telling how two evaluations differ."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+
+from open_r1_video.config_files import read_yaml
+from open_r1_video.errors import UserError, one_line
+from open_r1_video.runs.files import CONFIG_FILE
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.decoding import Decoding
+from open_r1_video.settings.prompts import TextSettings, View
+
+SUMMARY_FILE = "summary.json"
+
+
+def _names(*groups: type) -> tuple[str, ...]:
+    return tuple(each.name for group in groups for each in fields(group))
+
+
+PROMPT_SETTINGS = _names(View, TextSettings)
+CONTEXT_SETTINGS = (*_names(TeacherContextConfig), "teacher_context_field")
+# Training has flags of the same names, such as --temperature, which are about its rollouts.
+ANSWER_SETTINGS = (*_names(Decoding), "mode", "force_answer", "num_repeats", "benchmark_prompt")
+BACKEND_SETTINGS = ("bf16", "fp16", "attn_implementation", "api_base", "api_omit", "api_extra_body")
+
+
+def training_settings(folder: str) -> dict[str, object]:
+    """What an evaluation takes from the training run that saved to `folder`; nothing if none of ours did."""
+    file = Path(folder, CONFIG_FILE)
+    recorded = read_yaml(file) if folder and file.is_file() else {}
+    return _only(recorded, (*PROMPT_SETTINGS, *CONTEXT_SETTINGS, "video_timeout"))
+
+
+def evaluation_settings(place: str) -> dict[str, object]:
+    """Every setting of the evaluation that wrote this folder or its predictions.jsonl; nothing if that is unknown."""
+    path = Path(place)
+    file = (path.parent if path.name == "predictions.jsonl" else path) / SUMMARY_FILE
+    if not file.is_file():
+        return {}
+    try:
+        settings = dict(json.loads(file.read_bytes()).get("settings", {}))
+    except (OSError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"cannot read {file}: {one_line(error)}") from None
+    # The first release was always greedy, and recorded no such settings.
+    return {} if not settings or settings.get("predictions") else {**vars(Decoding()), "num_repeats": 1, **settings}
+
+
+def settings_from(folder: str) -> dict[str, object]:
+    """For --settings_from: a training run's prompt settings, or else those and more of an evaluation."""
+    names = (*PROMPT_SETTINGS, *CONTEXT_SETTINGS, *ANSWER_SETTINGS)
+    if settings := training_settings(folder) or _only(evaluation_settings(folder), names):
+        return settings
+    raise UserError(
+        f"--settings_from {folder} has neither a training run's {CONFIG_FILE} "
+        f"nor the {SUMMARY_FILE} of a model's evaluation"
+    )
+
+
+def differences(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, list[object]]:
+    """The two values of each setting that can change a score, other than the model."""
+    names = [*PROMPT_SETTINGS, *ANSWER_SETTINGS, *BACKEND_SETTINGS, "max_eval_samples", "frames_fps", "answer_format"]
+    if not any(each.get("temperature") or each.get("max_eval_samples") for each in (before, after)):
+        names.remove("seed")
+    return {
+        name: [before[name], after[name]]
+        for name in names
+        if name in before and name in after and before[name] != after[name]
+    }
+
+
+def _only(settings: Mapping[str, object], names: Iterable[str]) -> dict[str, object]:
+    return {name: settings[name] for name in names if name in settings}

@@ -1,0 +1,122 @@
+"""An evaluation's files, and the summary that it prints."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean, stdev
+
+from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip
+from open_r1_video.data.formats.files import write_lines
+from open_r1_video.data.samples import Sample
+from open_r1_video.errors import UserError, notify
+from open_r1_video.evaluation import statistics
+from open_r1_video.evaluation.collecting import Results
+from open_r1_video.evaluation.comparison import Run, compare
+from open_r1_video.evaluation.conditions import STUDENT
+from open_r1_video.evaluation.config import EvaluateConfig
+from open_r1_video.evaluation.predictions import PREDICTIONS_FILE
+from open_r1_video.evaluation.recorded import SUMMARY_FILE
+from open_r1_video.evaluation.statistics import Line, Lines, describe_accuracy, describe_difference
+from open_r1_video.runs.files import CONFIG_FILE
+
+
+def make_folder(args: EvaluateConfig) -> Path:
+    output = Path(args.output_dir)
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot write to --output_dir {output}: {error.strerror}") from None
+    return output
+
+
+def write_json(file: Path, value: Mapping[str, object]) -> None:
+    file.write_text(json.dumps(value, indent=2), encoding="utf-8")
+
+
+def write_results(results: Results, data: SampleSet, args: EvaluateConfig, others: list[Run]) -> Line:
+    """Write the predictions and the summary, and return the latter. `others` may hold a run to compare with."""
+    graded = write_predictions(results, data, args)
+    lines = graded[STUDENT]
+    summary = summarize(lines, data, args)
+    if args.teacher_gap:
+        summary["teacher_gap"] = _teacher_gap(graded)
+    try:
+        if others:
+            summary["comparison"] = compare(others[0], (args.output_dir, lines), {} if args.predictions else vars(args))
+    finally:
+        write_json(Path(args.output_dir, SUMMARY_FILE), {**summary, "settings": vars(args)})
+    return summary
+
+
+def write_predictions(results: Results, data: SampleSet, args: EvaluateConfig) -> dict[str, list[Line]]:
+    """Write each condition's lines and the skipped rows, and refuse to go on if those are too many."""
+    output = Path(args.output_dir)
+    asked = {str(sample.origin.id): _question_and_video(sample) for sample in data.samples}
+    graded = {
+        name: [{**line, **asked[str(line["id"])]} for line in lines if not isinstance(line, Skip)]
+        for name, lines in results.items()
+    }
+    data.skipped += {line.origin.number: line for line in results[STUDENT] if isinstance(line, Skip)}.values()
+
+    ours, original = output / PREDICTIONS_FILE, output / "predictions.before_regrading.jsonl"
+    overwrites_input = args.predictions and Path(args.predictions).resolve() in (ours.resolve(), output.resolve())
+    if overwrites_input and not original.exists():
+        ours.rename(original)
+    for name, lines in graded.items():
+        write_lines(output / (PREDICTIONS_FILE if name == STUDENT else f"predictions_{name}.jsonl"), lines)
+    # A training run's folder already has a skipped.jsonl of its own.
+    skipped_file = output / (f"eval_{SKIPPED_FILE}" if (output / CONFIG_FILE).exists() else SKIPPED_FILE)
+    write_lines(skipped_file, (skip.record() for skip in data.skipped))
+    if not graded[STUDENT] or len(data.skipped) > data.skip_limit(args.max_skipped_ratio):
+        (output / SUMMARY_FILE).unlink(missing_ok=True)  # an earlier run's would pass for this one's
+        raise UserError(
+            f"{len(data.skipped)} of {data.rows} rows were skipped, such as {data.skipped[-1]}; see {skipped_file}"
+        )
+    return graded
+
+
+def summarize(lines: Lines, data: SampleSet, args: EvaluateConfig) -> Line:
+    """Print and return the scores."""
+    overall = statistics.accuracy(lines)
+    summary: Line = {
+        **overall,
+        "skipped": len(data.skipped),
+        "unanswered": fmean(line["prediction"] is None for line in lines),
+        **{name: fmean(line[name] for line in lines) for name in ("truncated", "forced")},
+        "by_category": statistics.by("category", lines),
+        "by_file": statistics.by("file", lines),
+    }
+    print(f"Accuracy {describe_accuracy(overall)}; {len(data.skipped)} skipped. See {args.output_dir}")
+    print(", ".join(f"{summary[name]:.1%} {name}" for name in ("unanswered", "truncated", "forced")))
+    for groups in (groups for groups in (summary["by_file"], summary["by_category"]) if len(groups) > 1):
+        print(*(f"  {name}: {describe_accuracy(group)}" for name, group in groups.items()), sep="\n")
+    if len(repeats := statistics.by("repeat", lines)) > 1:
+        each = [repeats[key]["accuracy"] for key in sorted(repeats, key=int)]
+        summary["repeats"] = {"accuracies": each, "standard_deviation": stdev(each)}
+        print(f"{len(each)} repeats: {min(each):.1%} to {max(each):.1%}, standard deviation {stdev(each):.1%}")
+    if summary["unanswered"] > 0.05 and summary["truncated"] > 0.05 and not args.force_answer:
+        print("Many replies ran out of tokens: raise --max_completion_length, or use --force_answer true.")
+    if failed := [line for line in lines if line.get("force_error")]:
+        summary["force_failures"] = len(failed)
+        notify(
+            f"Warning: forcing an answer failed for {len(failed)} replies, which score 0: {failed[0]['force_error']}"
+        )
+    return summary
+
+
+def _teacher_gap(graded: Mapping[str, Lines]) -> Line:
+    gaps = {}
+    for name, lines in graded.items():
+        if lines:
+            accuracy = statistics.accuracy(lines)
+            gap = statistics.paired(graded[STUDENT], lines) if name != STUDENT else None
+            gaps[name] = {**accuracy, "gap": gap}
+            against = f"; against the student {describe_difference(gap)}" if gap else ""
+            print(f"{name}: {describe_accuracy(accuracy)}{against}")
+    return gaps
+
+
+def _question_and_video(sample: Sample) -> Line:
+    """A prebuilt prompt has no question of its own, so its last turn stands for it."""
+    question = sample.question or "".join(part for part in sample.turns[-1].parts if isinstance(part, str))
+    return {"question": question, "video": sample.video.source if sample.video else None}
