@@ -13,6 +13,7 @@ _PACKAGE = "open_r1_video."
 MOVED = {
     "data.archives": "data.download.archives",
     "data.checking": "data.media.checking",
+    "data.choices": "tasks.choice",
     "data.decoder": "data.media.decoder",
     "data.fields": "data.formats.fields",
     "data.files": "data.formats.files",
@@ -25,7 +26,7 @@ MOVED = {
     "data.pictures": "data.media.pictures",
     "data.rows": "data.formats.rows",
     "data.tables": "data.formats.tables",
-    "data.timestamps": "data.formats.timestamps",
+    "data.timestamps": "tasks.timestamps",
     "data.urls": "data.media.urls",
     "data.video": "data.media.video",
     "data.visuals": "data.media.visuals",
@@ -59,6 +60,7 @@ MOVED = {
 }
 # A module that was split up, or whose names changed: where they are now, as for `forward_names`.
 SPLIT: dict[str, tuple[str, ...]] = {
+    "data.grading": ("tasks.grading", "tasks.number", "tasks.replies"),
     "evaluation.views": (
         "views=evaluation.conditions:conditions",
         "EVERYTHING=evaluation.conditions:ALL_SECTIONS",

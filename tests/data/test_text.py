@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from open_r1_video.data.text import split_reply
+from open_r1_video.tasks.replies import split_reply
 from open_r1_video.trainer.teacher_context_builder import (
     extract_answer_from_conversation,
     extract_question_and_options,

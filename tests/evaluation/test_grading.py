@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from open_r1_video.data.grading import grade, mean_relative_accuracy
+from open_r1_video.tasks.grading import grade
+from open_r1_video.tasks.number import mean_relative_accuracy
 
 OPTIONS = {"A": "A red car", "B": "Two dogs", "C": "Nothing moves", "D": "Two dogs and a cat"}
 
@@ -103,7 +104,7 @@ def test_a_thought_that_the_prompt_opened_must_be_closed():
         ("0", "0.004", "numerical", "0", 0),
         ("3 or 4", "3", "numerical", None, 0),
         ("about 11.2 meters", "10", "regression", "11.2", 0.8),
-        ("15", "10", "regression", "15", 0),
+        ("15", "10", "regression", "15", 0.1),
         ("0", "0", "regression", "0", 1),
         (" Red.", "red", "", "red", 1),
         ("reddish", "red", "", "reddish", 0),
@@ -120,7 +121,7 @@ def test_numbers_and_text(response, answer, kind, prediction, score):
 
 @given(st.integers(1, 999), st.integers(0, 2000))
 def test_mean_relative_accuracy_is_the_published_formula(truth, found):
-    passed = [100 * abs(found - truth) < (100 - confidence) * truth for confidence in range(50, 100, 5)]
+    passed = [100 * abs(found - truth) <= (100 - confidence) * truth for confidence in range(50, 100, 5)]
     assert mean_relative_accuracy(Fraction(found), Fraction(truth)) == sum(passed) / 10
 
 

@@ -7,13 +7,13 @@ from hypothesis import strategies as st
 from support.clips import ROOT, r2_row
 from support.runs import run
 
-from open_r1_video.data.formats.timestamps import cited_times
 from open_r1_video.rewards import REWARDS
 from open_r1_video.rewards.multi_tag_format import (
     InstructionExtractorEnhanced,
     RuleBasedFormatRewardManager,
     score_format,
 )
+from open_r1_video.tasks.timestamps import cited_times
 
 COT, EDIT = "<CoT>\nThink.\n</CoT>", "<Re_edit>Do it.</Re_edit>"
 

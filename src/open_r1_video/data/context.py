@@ -7,12 +7,12 @@ from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
-from open_r1_video.data.formats.timestamps import parse_timestamp
 from open_r1_video.data.media.video import VideoIndex
 from open_r1_video.data.messages import M, Media
 from open_r1_video.errors import RowError
 from open_r1_video.old_paths import forward_names
 from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.tasks.timestamps import parse_timestamp
 
 Span = tuple[float, float]
 

@@ -15,6 +15,7 @@ from open_r1_video.data.messages import Media, Turn, media_fields, media_in, par
 from open_r1_video.errors import MissingField, RowError
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
+from open_r1_video.tasks.task import Problem
 
 _SECTIONS = ("answer", "temporal_text", "temporal_frames", "reasoning")
 _PREBUILT = ("text", "image", "video", "images", "videos")
@@ -53,6 +54,14 @@ class Sample:
     spans: tuple[Span, ...] = ()  # where the answer is in the video, in seconds: the truth for temporal grounding
     duration: float | None = None  # the video's length in seconds, where the row gives it
     source: str = ""  # the name of its file or dataset in a mixture
+
+    @property
+    def problem(self) -> Problem:
+        """What a task needs to grade a reply."""
+        question = self.question or "\n".join(part for part in self.turns[-1].parts if isinstance(part, str))
+        return Problem(
+            self.answer, self.options, self.problem_type, self.references, self.spans, question, self.duration, self.row
+        )
 
     @property
     def has_context(self) -> bool:

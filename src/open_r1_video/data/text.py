@@ -1,6 +1,5 @@
-"""Questions, options, and `<think>`/`<answer>` replies with untidy tags."""
+"""The text of a row: its question, its options and its conversation."""
 
-import functools
 import itertools
 import re
 import string
@@ -8,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from open_r1_video.errors import RowError
+from open_r1_video.old_paths import forward_names
+from open_r1_video.tasks.choice import option_letter
+from open_r1_video.tasks.replies import split_reply
 
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 _BOILERPLATE = re.compile(r"Please think about this question as if you were a human pondering deeply", re.I)
 _MEDIA_MARK = re.compile(r"\A\s*<(?:video|image)>|<(?:video|image)>\s*\Z")
 _OPTIONS_HEADING = re.compile(r"\b(?:options|choices)\s*[:：]\Z", re.I)
-_LETTER = re.compile(r"[(\[（]?([A-Za-z])(?:[)\]）]?[.。]?\Z|[)\]）：、．]|[.:](?![A-Za-z]\.))")
 # For each layout, the mark of each option: at the start of lines, within one line, and in lower case.
 _OPTION_MARKS = [
     [re.compile(rf"{before}(?:[(（]{letter}[)）][.:]?|{letter}[.):．：、）])", re.M) for letter in letters]
@@ -25,62 +26,12 @@ _OPTION_MARKS = [
 ]
 
 
-def _tag(name: str) -> re.Pattern[str]:
-    # Real rows close a tag with ">", with "]" or with nothing.
-    return re.compile(rf"<{name}(?: ?[>\]]|(?=[\s<]|\Z))", re.I)
-
-
-_THINK, _END_THINK, _ANSWER, _END_ANSWER = map(_tag, ("think", "/think", "answer", "/answer"))
-
-
-class Reply(NamedTuple):
-    reasoning: str
-    answer: str
-
-
 class Exchange(NamedTuple):
     """A conversation's first question and its reply."""
 
     system: str
     question: str
     reply: str
-
-
-def split_reply(text: str, *, thinking: bool = False) -> Reply:
-    """Separate reasoning from answer. `thinking` says that the prompt opened `<think>`.
-
-    A reply without tags is all answer. A thought that never ends has no answer.
-    """
-    if not thinking and "<" not in text:
-        return Reply("", text.strip())
-    if closed := _END_THINK.search(text):
-        reasoning, rest = text[: closed.start()], text[closed.end() :]
-    elif thinking or _THINK.search(text):
-        opened = _ANSWER.search(text)
-        cut = opened.start() if opened else len(text)
-        reasoning, rest = text[:cut], text[cut:]
-    else:
-        reasoning, rest = "", text
-    answer = _END_ANSWER.split(_ANSWER.split(rest)[-1])[0]
-    return Reply(_THINK.split(reasoning, maxsplit=1)[-1].strip(), answer.strip())
-
-
-def is_thinking(text: str) -> bool:
-    """Whether `text` opens a thought and does not close it."""
-    *before, last = _THINK.split(text)
-    return bool(before) and not _END_THINK.search(last)
-
-
-def opens_thought(text: str) -> bool:
-    return bool(_THINK.search(text))
-
-
-def leaves_thought(text: str) -> bool:
-    return closes_thought(text) or bool(_ANSWER.search(text))
-
-
-def closes_thought(text: str) -> bool:
-    return bool(_END_THINK.search(text))
 
 
 def has_media_mark(question: str) -> bool:
@@ -108,20 +59,6 @@ def extract_question_and_options(text: str) -> tuple[str, dict[str, str]]:
             question = _OPTIONS_HEADING.sub("", text[: marks[0].start()].strip()).strip()
             return question, dict(zip(string.ascii_uppercase, map(str.strip, options), strict=False))
     return text, {}
-
-
-@functools.lru_cache(2**12)
-def normalize(text: str) -> str:
-    """Text for comparison: no case, no outer punctuation, single spaces."""
-    return " ".join(text.casefold().split()).strip(" *\"'`!,;:。").rstrip(". ")
-
-
-def option_letter(answer: str, options: Mapping[str, str]) -> str | None:
-    """The option that `answer` names, by its letter or its whole text."""
-    match = _LETTER.match(answer.replace("*", "").strip())
-    if match and (match[1].upper() in options or (not options and match[1].isupper())):
-        return match[1].upper()
-    return next((letter for letter, text in options.items() if normalize(text) == normalize(answer)), None)
 
 
 def complete_answer(answer: str, options: Mapping[str, str]) -> str:
@@ -167,3 +104,6 @@ def extract_answer_from_conversation(conversations: Sequence[Mapping[str, Any]] 
 def extract_reasoning_from_conversation(conversations: Sequence[Mapping[str, Any]] | None) -> str:
     """Return the text in `<think>`, or ""."""
     return split_reply(first_exchange(conversations).reply).reasoning
+
+
+__getattr__ = forward_names("tasks.replies")

@@ -11,11 +11,9 @@ import numpy as np
 from PIL import Image
 
 from open_r1_video.data.dataset import Skip
-from open_r1_video.data.grading import is_unfinished
 from open_r1_video.data.media.video import Size
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.samples import Sample
-from open_r1_video.data.text import closes_thought
 from open_r1_video.errors import RowError, UserError, notify, one_line
 from open_r1_video.evaluation import fingerprints
 from open_r1_video.evaluation.config import EvaluateConfig
@@ -25,6 +23,7 @@ from open_r1_video.models.family import Family, Pixels
 from open_r1_video.models.prompts import THOUGHT_END, Prompt
 from open_r1_video.models.qwen import fit_to_grid
 from open_r1_video.settings.fields import listed
+from open_r1_video.tasks.replies import closes_thought, is_unfinished
 from open_r1_video.teacher.prompts import TeacherExampleBuilder
 
 _RETRIES = 4  # the client waits between them, for as long as Retry-After asks

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from open_r1_video.data.dataset import Skip
-from open_r1_video.data.grading import grade, is_unfinished
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
 from open_r1_video.generation.filters import LogitsFilter
@@ -15,6 +14,8 @@ from open_r1_video.models.hidden import Tokens, encode_frozen
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import THOUGHT_END, PromptEncoder
 from open_r1_video.settings.decoding import Decoding
+from open_r1_video.tasks.grading import grade_reply
+from open_r1_video.tasks.replies import is_unfinished
 
 FORCED_TOKENS = 32
 
@@ -30,18 +31,21 @@ def read_reply(ids: list[int], sample: Sample, encode: PromptEncoder, stops: Col
     response, truncated = _decode(ids, encode, stops)
     if not sample.answer:
         return Graded(response, None, None, truncated)
-    return Graded(response, *_grade(sample, response, encode.opens_thought), truncated)
+    grade = grade_reply(response, sample.problem, thinking=encode.opens_thought)
+    return Graded(response, grade.prediction, grade.score, truncated)
 
 
 def result_of(sample: Sample, response: str, truncated: bool, opened_thought: bool) -> dict[str, Any]:
     """A line of predictions.jsonl."""
-    prediction, score = _grade(sample, response, opened_thought)
+    grade = grade_reply(response, sample.problem, thinking=opened_thought)
     return {
         "id": sample.origin.id,
         "response": response,
-        "prediction": prediction,
+        "prediction": grade.prediction,
         "answer": sample.answer,
-        "score": score,
+        "score": grade.score,
+        "task": grade.task,
+        "metrics": dict(grade.metrics),
         "truncated": truncated,
         "forced": False,
         "prompt_opened_thought": opened_thought,
@@ -126,7 +130,3 @@ def _decode(ids: list[int], encode: PromptEncoder, stops: Collection[int]) -> tu
     """The text, and whether it was cut off."""
     truncated = ids[-1] not in stops
     return encode.family.tokenizer.decode(ids if truncated else ids[:-1], skip_special_tokens=True), truncated
-
-
-def _grade(sample: Sample, response: str, opened_thought: bool) -> tuple[str | None, float]:
-    return grade(response, sample.answer, sample.options, thinking=opened_thought, problem_type=sample.problem_type)

@@ -9,9 +9,9 @@ from typing import Any
 
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import Turn, media_in
-from open_r1_video.data.text import is_thinking
 from open_r1_video.errors import RowError, one_line
 from open_r1_video.models.family import Family
+from open_r1_video.tasks.replies import is_thinking
 
 THOUGHT_END = "\n</think>\n\n"
 _ESCAPE = "\U0010fffd"  # private use; escaped in turn where a user's text has it

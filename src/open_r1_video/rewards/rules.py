@@ -10,10 +10,11 @@ from typing import Any
 
 from open_r1_video.data.context import Span, read_moments
 from open_r1_video.data.formats.options import read_options, readings
-from open_r1_video.data.formats.timestamps import cited_times
-from open_r1_video.data.grading import grade
-from open_r1_video.data.text import extract_question_and_options, first_exchange, is_thinking, split_reply
+from open_r1_video.data.text import extract_question_and_options, first_exchange
 from open_r1_video.rewards.multi_tag_format import completion_text
+from open_r1_video.tasks.grading import grade
+from open_r1_video.tasks.replies import is_thinking, split_reply
+from open_r1_video.tasks.timestamps import cited_times
 
 _TAGS = re.compile(r"(</?(?:think|answer)>)")
 _POINT_REACH = 1.0  # seconds on either side, as for key frames

@@ -13,11 +13,11 @@ from open_r1_video.data.context import key_frames
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import M, Media, Turn, media_in
 from open_r1_video.data.samples import Sample
-from open_r1_video.data.text import split_reply
 from open_r1_video.errors import UserError, one_line
 from open_r1_video.models.shrinking import Parts, ShorterForms, capped, pixel_caps
 from open_r1_video.models.view import Caps, Viewer
 from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.tasks.replies import split_reply
 from open_r1_video.teacher.section import Content, ContextSection, Shrink, as_parts, cut_from_end, smaller_media
 from open_r1_video.user_code import load_function, name_of
 

@@ -19,7 +19,6 @@ from open_r1_video.data.context import (
     key_spans,
     read_moments,
 )
-from open_r1_video.data.formats.timestamps import parse_timestamp
 from open_r1_video.data.media.locator import resolve_path
 from open_r1_video.data.media.visuals import MediaReader
 from open_r1_video.data.messages import Media, Turn, append_to_last_turn, content_items
@@ -29,11 +28,12 @@ from open_r1_video.data.text import (
     extract_question_and_options,
     extract_reasoning_from_conversation,
     first_exchange,
-    split_reply,
 )
 from open_r1_video.errors import RowError
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
+from open_r1_video.tasks.replies import split_reply
+from open_r1_video.tasks.timestamps import parse_timestamp
 from open_r1_video.teacher.sections import render_annotations
 
 __all__ = [

@@ -8,10 +8,10 @@ from typing import Any
 from open_r1_video.data import text
 from open_r1_video.data.formats.options import as_text, read_options, readings
 from open_r1_video.data.formats.tables import unpack
-from open_r1_video.data.formats.timestamps import parse_timestamp
 from open_r1_video.data.media.locator import Locator, is_picture
 from open_r1_video.data.messages import Kind, Media, media_fields, parse_content, parse_media
 from open_r1_video.errors import MissingField, RowError
+from open_r1_video.tasks.timestamps import parse_timestamp
 
 MARK = re.compile(r"<(video|image)>")
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from open_r1_video.data.formats.fields import OPTION_COLUMN, plain_name
 from open_r1_video.data.formats.tables import unpack
-from open_r1_video.data.text import extract_question_and_options, normalize
+from open_r1_video.data.text import extract_question_and_options
 from open_r1_video.errors import RowError
+from open_r1_video.tasks.replies import normalize
 
 LETTERS = string.ascii_uppercase
 READINGS = {"letter": "a letter", "text": "an option's text", "index0": "an index from 0", "index1": "an index from 1"}

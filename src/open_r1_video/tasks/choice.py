@@ -1,18 +1,14 @@
 """The option that a reply commits to. Where it names several, or none for sure, there is no answer."""
 
 import re
+import string
 from collections.abc import Mapping
 
-from open_r1_video.data.text import normalize
+from open_r1_video.tasks.replies import IS_OR_WOULD_BE, LEAD_IN, final_answer, normalize
+from open_r1_video.tasks.task import Grade, Problem, Task
 
-_MODAL = r"(?:is|was|would be|should be|must be|will be)"
-LEAD_IN = re.compile(
-    rf"(?:\b(?:answer(?: to (?:the|this) question)?|(?:correct|best|right|final|my) (?:option|choice))"
-    rf"\**(?:\s+{_MODAL}\**\s*:?|\s*:)"
-    r"|\bI(?:'ll| will| would|'d)? (?:choose|select|pick|go with)\b"
-    r"|(?:答案|正确选项|正确的选项)(?:应该|应)?(?:是|为|选|:):?|(?<![不别])选择?(?!项):?)\s*",
-    re.I,
-)
+_LETTER = re.compile(r"[(\[（]?([A-Za-z])(?:[)\]）]?[.。]?\Z|[)\]）：、．]|[.:](?![A-Za-z]\.))")
+_ANY_LETTER = dict.fromkeys(string.ascii_uppercase, "")
 _DECORATION = re.compile(r"[*_`$\"“”]|\\[()\[\]]")
 # A letter at the start: in brackets, before punctuation or the end, or as a capital before a word.
 _LEADING = re.compile(
@@ -24,12 +20,35 @@ _ANOTHER = re.compile(
 )
 _NEGATION = re.compile(r"\b(?:not|no|never|neither|nor|cannot|unless|if|whether|incorrect|wrong)\b|n't|不|错|\?", re.I)
 _CONFIRMED = re.compile(
-    rf"(?<![A-Za-z])\(?([A-Z])\)?\s*(?:{_MODAL} (?:the )?(?:correct|right|best|most \w+|answer)|(?:选项)?是?正确)"
+    r"(?<![A-Za-z])\(?([A-Z])\)?\s*"
+    rf"(?:{IS_OR_WOULD_BE} (?:the )?(?:correct|right|best|most \w+|answer)|(?:选项)?是?正确)"
 )
 _MENTION = re.compile(
     r"(?:\b[Oo]ption|\b[Cc]hoice|选项)\s*\(?([A-Z])(?![A-Za-z])|[(\[【]([A-Z])[)\]】]|\*\*([A-Z])(?:[.):]|\*\*)"
 )
 _GOES_ON = re.compile(r"\s*+(?:\W|\Z|because\b|since\b|as\b|which\b|is\b|or\b|and\b)|[^\x00-\x7f]")
+
+
+class Choice(Task):
+    name = "choice"
+
+    def applies(self, problem: Problem) -> bool:
+        is_letter = re.fullmatch("[A-Z]", problem.answer) and not problem.problem_type
+        asks_for_option = problem.options or "choice" in problem.problem_type or is_letter
+        return bool(asks_for_option and option_letter(problem.answer, problem.options or _ANY_LETTER))
+
+    def grade(self, reply: str, problem: Problem) -> Grade:
+        options = problem.options or _ANY_LETTER
+        letter = chosen_option(final_answer(reply), options)
+        return Grade(letter, int(letter == option_letter(problem.answer, options)))
+
+
+def option_letter(answer: str, options: Mapping[str, str]) -> str | None:
+    """The option that `answer` names, by its letter or its whole text."""
+    match = _LETTER.match(answer.replace("*", "").strip())
+    if match and (match[1].upper() in options or (not options and match[1].isupper())):
+        return match[1].upper()
+    return next((letter for letter, text in options.items() if normalize(text) == normalize(answer)), None)
 
 
 def chosen_option(said: str, options: Mapping[str, str]) -> str | None:

@@ -1,0 +1,120 @@
+"""Temporal grounding: when, in the video, does the query happen?"""
+
+import itertools
+import re
+import unicodedata
+from collections.abc import Iterable
+
+from open_r1_video.tasks.replies import LEAD_IN, MAX_ANSWER_LENGTH, final_answer
+from open_r1_video.tasks.task import Grade, Problem, Span, Task
+from open_r1_video.tasks.timestamps import parse_timestamp
+
+RECALL_THRESHOLDS = (0.3, 0.5, 0.7)
+RANGE_TAG = re.compile(r"<time_range>([^<]*)(?:</time_range>)?", re.I)
+
+_NUMBER = r"\d{1,6}(?:\.\d{1,17})?"
+_SECONDS = r"(?:seconds?|secs?|s|秒)(?![a-z])"
+_MINUTES = r"(?:minutes?|mins?|m(?=\s?\d)|分钟?)(?![a-z])"
+_TIME = re.compile(
+    rf"(?<![\da-z])(?<!\d[.:])(?:(?:\d\d?:)?\d{{1,3}}:\d\d(?:\.\d{{1,3}})?(?:\s?{_SECONDS})?"
+    rf"|{_NUMBER}\s?{_MINUTES}(?:\s?{_NUMBER}\s?{_SECONDS})?|{_NUMBER}(?:\s?{_SECONDS})?)(?!\d)",
+    re.I,
+)
+_WRAPPING = re.compile(r"[\s*_`$\"'<>{}\\]+")
+_JOINER = re.compile(r"[-‐‑‒–—−~〜→至到]+|,?(?:to|until|till|through)(?:the|about|around)?|and|,", re.I)
+_END_WORD = re.compile(r"(?<![a-z])(?:end|finish|stop|until)|结束", re.I)
+_START_WORD = re.compile(r"(?<![a-z])(?:start|begin)|开始", re.I)
+
+
+class Grounding(Task):
+    name = "grounding"
+
+    def applies(self, problem: Problem) -> bool:
+        return bool(problem.spans if problem.problem_type == "grounding" and problem.spans else _answer_spans(problem))
+
+    def grade(self, reply: str, problem: Problem) -> Grade:
+        span = predicted_span(reply)
+        score = best_iou(span, true_spans(problem))
+        recalls = {f"recall@{threshold}": float(score >= threshold) for threshold in RECALL_THRESHOLDS}
+        return Grade(format_spans([span]) if span else None, score, {"miou": score, **recalls})
+
+    def is_right(self, score: float) -> bool:
+        return score >= 0.5
+
+    def question(self, problem: Problem) -> str:
+        return (
+            f"{duration_sentence(problem)}When does this happen in the video: {problem.question}\n"
+            'Answer with its start and end in seconds, as "start to end".'
+        )
+
+    def teacher_answer(self, problem: Problem) -> str:
+        return format_spans(true_spans(problem))
+
+
+def true_spans(problem: Problem) -> tuple[Span, ...]:
+    return problem.spans or _answer_spans(problem)
+
+
+def duration_sentence(problem: Problem) -> str:
+    return f"The video is {problem.duration:.1f} seconds long. " if problem.duration else ""
+
+
+def format_spans(spans: Iterable[Span]) -> str:
+    return "; ".join(f"{round(float(start), 3)} to {round(float(end), 3)}" for start, end in spans)
+
+
+def predicted_span(reply: str) -> Span | None:
+    """The first span in the last `<time_range>`, or else in the final answer, preferably after "the answer is"."""
+    answer = final_answer(reply)
+    tagged = RANGE_TAG.findall(reply[-MAX_ANSWER_LENGTH:])[-1:]
+    return next(
+        (spans[0] for text in (*tagged, LEAD_IN.split(answer)[-1], answer) if (spans := read_spans(text))), None
+    )
+
+
+def read_spans(text: str) -> list[Span]:
+    """The spans in running text, such as `3 to 7.5 s`, `[3, 7.5]`, `0:03-0:07` or `starts at 3 and ends at 7`."""
+    text = unicodedata.normalize("NFKC", text)
+    times = list(_TIME.finditer(text))
+    spans, used_until, previous_end = [], 0, 0
+    for first, second in itertools.pairwise(times):
+        before, between = text[previous_end : first.start()], text[first.end() : second.start()]
+        is_labelled = _START_WORD.search(before) and _END_WORD.search(between)
+        is_bare_pair = len(times) == 2 and not _WRAPPING.sub("", between)
+        if first.start() >= used_until and (
+            _JOINER.fullmatch(_WRAPPING.sub("", between)) or is_labelled or is_bare_pair
+        ):
+            try:
+                spans.append(parse_timestamp(f"{first[0]} - {second[0]}"))
+                used_until = second.end()
+            except ValueError:  # it ends before it starts, or is no clock time
+                pass
+        previous_end = first.end()
+    return spans
+
+
+def intersection(first: Span, second: Span) -> float:
+    return max(min(first[1], second[1]) - max(first[0], second[0]), 0)
+
+
+def iou(first: Span, second: Span) -> float:
+    """Rounded, so that an overlap of exactly a threshold reaches it whatever the floating-point error."""
+    union = max(first[1], second[1]) - min(first[0], second[0])
+    return round(intersection(first, second) / union, 10) if union > 0 else 1.0
+
+
+def best_iou(span: Span | None, truths: Iterable[Span]) -> float:
+    return max(iou(span, truth) for truth in truths) if span else 0.0
+
+
+def _answer_spans(problem: Problem) -> tuple[Span, ...]:
+    """The spans of an answer that holds nothing else."""
+    answer = problem.answer
+    if problem.problem_type in ("ocr", "numerical", "regression") or re.fullmatch(
+        r"\d{1,3}(?:,\d{3})+(?:\.\d+)?", answer
+    ):
+        return ()
+    spans = read_spans(answer)
+    rest, count = _TIME.subn("", answer)
+    is_pure = count == 2 * len(spans) and re.fullmatch(r"(?:[\s,;.()\[\]–—~-]|to|from|between|and)*+", rest, re.I)
+    return tuple(spans) if is_pure or problem.problem_type == "grounding" else ()

@@ -1,0 +1,91 @@
+"""The parts of a reply: its thought, and the answer that it commits to. Tags may be untidy."""
+
+import functools
+import re
+import unicodedata
+from typing import NamedTuple
+
+_BOX = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*+)\}")
+_LATEX_TEXT = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\s*\{([^{}]*)\}")
+MAX_ANSWER_LENGTH = 20_000  # characters, counted from the end
+
+IS_OR_WOULD_BE = r"(?:is|was|would be|should be|must be|will be)"
+LEAD_IN = re.compile(
+    rf"(?:\b(?:answer(?: to (?:the|this) question)?|(?:correct|best|right|final|my) (?:option|choice))"
+    rf"\**(?:\s+{IS_OR_WOULD_BE}\**\s*:?|\s*:)"
+    r"|\bI(?:'ll| will| would|'d)? (?:choose|select|pick|go with)\b"
+    r"|(?:答案|正确选项|正确的选项)(?:应该|应)?(?:是|为|选|:):?|(?<![不别])选择?(?!项):?)\s*",
+    re.I,
+)
+
+
+def _tag(name: str) -> re.Pattern[str]:
+    # Real rows close a tag with ">", with "]" or with nothing.
+    return re.compile(rf"<{name}(?: ?[>\]]|(?=[\s<]|\Z))", re.I)
+
+
+_THINK, _END_THINK, _ANSWER, _END_ANSWER = map(_tag, ("think", "/think", "answer", "/answer"))
+
+
+class Reply(NamedTuple):
+    reasoning: str
+    answer: str
+
+
+def split_reply(text: str, *, thinking: bool = False) -> Reply:
+    """Separate reasoning from answer. `thinking` says that the prompt opened `<think>`.
+
+    A reply without tags is all answer. A thought that never ends has no answer.
+    """
+    if not thinking and "<" not in text:
+        return Reply("", text.strip())
+    if closed := _END_THINK.search(text):
+        reasoning, rest = text[: closed.start()], text[closed.end() :]
+    elif thinking or _THINK.search(text):
+        opened = _ANSWER.search(text)
+        cut = opened.start() if opened else len(text)
+        reasoning, rest = text[:cut], text[cut:]
+    else:
+        reasoning, rest = "", text
+    answer = _END_ANSWER.split(_ANSWER.split(rest)[-1])[0]
+    return Reply(_THINK.split(reasoning, maxsplit=1)[-1].strip(), answer.strip())
+
+
+def is_thinking(text: str) -> bool:
+    """Whether `text` opens a thought and does not close it."""
+    *before, last = _THINK.split(text)
+    return bool(before) and not _END_THINK.search(last)
+
+
+def opens_thought(text: str) -> bool:
+    return bool(_THINK.search(text))
+
+
+def leaves_thought(text: str) -> bool:
+    return closes_thought(text) or bool(_ANSWER.search(text))
+
+
+def closes_thought(text: str) -> bool:
+    return bool(_END_THINK.search(text))
+
+
+def is_unfinished(response: str, thinking: bool) -> bool:
+    """Whether a thought is still open at the end. `thinking` says that the prompt opened one."""
+    return is_thinking(response) or (thinking and not closes_thought(response))
+
+
+def after_thought(response: str) -> str:
+    return _END_THINK.split(response)[-1]
+
+
+def final_answer(reply: str) -> str:
+    """The last answer tag or box of what follows the thought, or else all of it."""
+    answer = split_reply(reply).answer[-MAX_ANSWER_LENGTH:]
+    answer = _LATEX_TEXT.sub(r"\1", unicodedata.normalize("NFKC", answer))
+    return boxes[-1].strip() if (boxes := _BOX.findall(answer)) else answer
+
+
+@functools.lru_cache(2**12)
+def normalize(text: str) -> str:
+    """Text for comparison: no case, no outer punctuation, single spaces."""
+    return " ".join(text.casefold().split()).strip(" *\"'`!,;:。").rstrip(". ")
