@@ -19,7 +19,6 @@ from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.weights import STUDENT, Weights
 from open_r1_video.generation.answering import read_reply
-from open_r1_video.generation.cache import values_per_token
 from open_r1_video.generation.prefix import Prefix, completion_states_after
 from open_r1_video.generation.rollout import Rollout, RolloutKey, sampled_ids
 from open_r1_video.generation.sampler import roll_out
@@ -208,7 +207,8 @@ class Step:
     def _rollouts_that_fit(self, prompts: Sequence[Tokens]) -> int:
         """The batch size for as few batches as free memory allows, all of about the same size."""
         tokens = max(map(len, prompts), default=0) + self.args.max_completion_length
-        each = tokens * values_per_token(self.family.config.get_text_config()) * self.args.compute_dtype.itemsize
+        dtype = self.args.compute_dtype
+        each = tokens * self.family.cache_bytes_per_token(dtype) + self.family.cache_bytes_per_row(dtype)
         most = max(int(_CACHE_SHARE * free_bytes(self.args.device) // each), 1)
         return math.ceil(len(prompts) / math.ceil(len(prompts) / most)) if prompts else 1
 

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,13 @@ from open_r1_video.data.media.visuals import Visual
 
 Pixels = Mapping[Visual, np.ndarray]
 _TICKS_PER_SECOND = 1_000_000
+
+
+class ExpertParameters(NamedTuple):
+    """Of the routed experts in all layers. Shared experts and routers are not among them."""
+
+    total: int = 0
+    active: int = 0  # those that one token uses
 
 
 class Family(ABC):
@@ -85,6 +92,40 @@ class Family(ABC):
 
     def token_count(self, size: Size) -> int:
         return size[0] * size[1] // self.token_side**2
+
+    # Sizes, by arithmetic on the config, for planning memory.
+
+    def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
+        """The keys and values that decoding keeps of one token, in all layers."""
+        text = self.config.get_text_config()
+        return 2 * text.num_hidden_layers * text.num_key_value_heads * self.head_size * dtype.itemsize
+
+    def cache_bytes_per_row(self, dtype: torch.dtype) -> int:
+        """The state that decoding keeps of a row, whatever its length."""
+        return 0
+
+    def layer_bytes_per_token(self, dtype: torch.dtype) -> int:
+        """What a layer keeps of one token for the backward pass, on average over the layers."""
+        return self._attention_bytes(dtype) + self._mlp_bytes(dtype)
+
+    @property
+    def expert_parameters(self) -> ExpertParameters:
+        return ExpertParameters()
+
+    @property
+    def head_size(self) -> int:
+        text = self.config.get_text_config()
+        return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+
+    def _attention_bytes(self, dtype: torch.dtype) -> int:
+        """With the norm before it. Norms work in fp32 whatever the precision."""
+        text = self.config.get_text_config()
+        heads = (text.num_attention_heads + text.num_key_value_heads) * self.head_size
+        return 3 * (text.hidden_size + heads) * dtype.itemsize + (2 * text.hidden_size + heads) * 4
+
+    def _mlp_bytes(self, dtype: torch.dtype) -> int:
+        text = self.config.get_text_config()
+        return (4 * text.intermediate_size + 3 * text.hidden_size) * dtype.itemsize + 2 * text.hidden_size * 4
 
 
 def video_metadata(visual: Visual) -> VideoMetadata:
