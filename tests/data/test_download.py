@@ -1,22 +1,20 @@
 """download.py against a local server that answers as the Hub does."""
 
-import hashlib
-import io
 import json
 import sys
 import tarfile
-import threading
-import zipfile
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from unittest import mock
 
 import pytest
 from support.clips import r2_row
+from support.hub_server import hub_server, tar, zipped
 from support.runs import run
 
 from open_r1_video.data.dataset import load_samples
+from open_r1_video.data.download import hub_files, video_r2
 from open_r1_video.data.formats.files import read_rows
 from open_r1_video.data.samples import RowReader
+from open_r1_video.errors import UserError
 
 VIDEOS = {name: name.encode() * 3000 for name in ("star/1.mp4", "next/1.mp4", "next/a b.mp4")}
 ANNOTATIONS = {
@@ -25,78 +23,18 @@ ANNOTATIONS = {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server, path = self.server, unquote(urlsplit(self.path).path)
-        if path.startswith("/api/datasets/MBZUAI/Video-R2-Dataset/tree/main"):
-            listed = []
-            for name, data in server.files.items():
-                lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 1}
-                listed.append({"type": "file", "path": name, "size": len(data), "oid": lfs["oid"], "lfs": lfs})
-            return self.reply(200, json.dumps(listed).encode())
-        name = path.partition("/resolve/main/")[2]
-        if name not in server.files:
-            return self.reply(404, b"")
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
-        server.requests.append((name, start))
-        if name == server.broken and start:
-            return self.reply(503, b"")
-        start *= server.honours_range
-        data = server.replaced.get(name, server.files[name])[start:]
-        return self.reply(206 if start else 200, data, 5000 if name == server.broken else None)
-
-    def reply(self, status, data, sent=None):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data[:sent])
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
-def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.replaced, server.requests = dict(ANNOTATIONS), {}, []
-        server.broken, server.honours_range = None, True
+def hub(tmp_path, capsys):
+    with hub_server() as server:
+        server.files = server.repos[video_r2.REPO, "main"] = dict(ANNOTATIONS)
 
-        def download(*flags, succeeds=True):
+        def download(*flags):
             server.requests.clear()
-            env = {
-                "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-                "HF_HOME": tmp_path / "hf",
-                "HF_TOKEN": None,
-            }
-            command = [sys.executable, "dataset/video-r2/download.py", "--output_dir", tmp_path / "data", *flags]
-            return run(command, {**env, "NO_PROXY": "127.0.0.1"}, succeeds=succeeds)
+            video_r2.main(tmp_path / "data", flags)
+            return capsys.readouterr()
 
         server.download = download
-        threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
-        server.shutdown()
-
-
-def tar(files, mode="w", links=()):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode=mode) as archive:
-        for name, kind, target in links:
-            link = tarfile.TarInfo(name)
-            link.type, link.linkname = kind, target
-            archive.addfile(link)
-        for name, data in files.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return buffer.getvalue()
-
-
-def zipped(files):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return buffer.getvalue()
 
 
 def inside(folder):
@@ -120,7 +58,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_videos_land_where_the_rows_look_for_them(hub, tmp_path, layout):
     hub.files.update(LAYOUTS[layout])
-    assert "To fetch: " in hub.download().stdout
+    assert "To fetch: " in hub.download().out
     assert fetched(tmp_path) == VIDEOS
     rows = read_rows(tmp_path / "data/video-r2-grpo-dataset.json")
     assert len(load_samples(rows, RowReader(str(tmp_path / "data/Video-R2")))) == 2
@@ -135,7 +73,7 @@ def test_a_part_can_be_fetched_and_the_rest_later(hub, tmp_path, layout, needed)
     hub.files.update(LAYOUTS[layout])
     hub.download("--annotations_only")
     assert [name for name, _ in hub.requests] == list(ANNOTATIONS)
-    assert "To fetch: " in hub.download("--size_only").stdout
+    assert "To fetch: " in hub.download("--size_only").out
     assert hub.requests == []
     hub.download("--num_rows=1")
     assert (hub.requests, list(fetched(tmp_path))) == ([(needed, 0)], ["star/1.mp4"])
@@ -148,7 +86,8 @@ def test_a_part_can_be_fetched_and_the_rest_later(hub, tmp_path, layout, needed)
 @pytest.mark.parametrize("honours_range", [True, False])
 def test_a_broken_download_goes_on_from_its_last_byte(hub, tmp_path, honours_range):
     hub.files["all.tar"], hub.broken, hub.honours_range = tar(VIDEOS), "all.tar", honours_range
-    assert "error: cannot fetch all.tar" in hub.download(succeeds=False).stderr
+    with pytest.raises(UserError, match=r"cannot fetch all\.tar.*503"):
+        hub.download()
     hub.broken = None
     hub.download()
     assert (hub.requests, fetched(tmp_path)) == ([("all.tar", 5000)], VIDEOS)
@@ -159,7 +98,7 @@ def test_no_entry_lands_outside_the_target(hub, tmp_path):
     links = [("door", tarfile.SYMTYPE, str(tmp_path)), ("hard.mp4", tarfile.LNKTYPE, "../../escaped.mp4")]
     hub.files["a.tar"] = tar({**VIDEOS, **outside, "door/through.mp4": b"x"}, links=links)
     hub.files["b.zip"] = zipped(outside)
-    assert hub.download().stderr.count("Warning: left out") == 8
+    assert hub.download().err.count("Warning: left out") == 8
     assert fetched(tmp_path) == {**VIDEOS, "door/through.mp4": b"x"}
     assert len(list(tmp_path.rglob("*.mp4"))) == 4
 
@@ -177,6 +116,32 @@ def test_no_entry_lands_outside_the_target(hub, tmp_path):
 def test_a_fault_is_one_line(hub, files, replaced, message):
     hub.files.update(files)
     hub.replaced = replaced
-    said = hub.download(succeeds=False).stderr
-    assert message in said.splitlines()[-1]
+    with pytest.raises(UserError, match=message) as raised:
+        hub.download()
+    assert "\n" not in str(raised.value)
+
+
+def test_a_gated_or_unknown_repository_is_explained(hub):
+    with pytest.raises(UserError, match=r"cannot list some/typo.*Repository Not Found"):
+        hub.download("--repo_id=some/typo")
+    hub.is_gated = True
+    with pytest.raises(UserError, match=r"Cannot access gated repo.*hf auth login"):
+        hub.download()
+
+
+def test_files_in_xet_storage_are_left_to_the_library(hub, tmp_path):
+    """This server has no Xet storage behind its listing, so the library itself turns to HTTP."""
+    hub.files.update(VIDEOS)
+    hub.lists_xet = True
+    with mock.patch.object(hub_files, "hf_hub_download", wraps=hub_files.hf_hub_download) as library:
+        hub.download()
+    assert (library.call_count, fetched(tmp_path)) == (5, VIDEOS)
+
+
+@pytest.mark.slow
+def test_the_script_takes_a_mirror_and_ends_with_one_line(hub, tmp_path):
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "hf", "HF_TOKEN": None}
+    command = [sys.executable, "dataset/video-r2/download.py", "--output_dir", tmp_path / "data"]
+    said = run(command, env, succeeds=False).stderr
+    assert said.splitlines()[-1].startswith("error: all is fetched, but")
     assert "Traceback" not in said

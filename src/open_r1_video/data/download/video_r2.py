@@ -2,20 +2,17 @@
 
 import argparse
 import json
-import os
 import shutil
-import tarfile
-import zipfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from tqdm import tqdm
 
 from open_r1_video import cli
-from open_r1_video.data.download.archives import ARCHIVE, plain_files, safe_path
-from open_r1_video.data.download.hub_files import HubFile, fetch, list_files
+from open_r1_video.data.download.archives import ARCHIVE, safe_path
+from open_r1_video.data.download.hub_files import HubFile, fetch, list_files, move, total_size
+from open_r1_video.data.download.unpacking import WORK_FOLDER, archives_among, known_entries, unpack
 from open_r1_video.data.formats.files import read_rows
 from open_r1_video.errors import UserError, notify, one_line, require_at_least
 
@@ -43,25 +40,24 @@ def main(default_folder: Path, argv: Sequence[str] | None = None) -> None:
 
 def download(args: argparse.Namespace) -> None:
     files = list_files(args.repo_id, args.revision)
-    if unsafe := [file.path for file in files if not safe_path(file.path)]:
-        raise UserError(f"{args.repo_id} lists {unsafe[0]!r}, which would land outside {args.output_dir}")
-    notes = {PurePosixPath(f.path).name: f for f in files if f.path.endswith(("-dataset.json", "-dataset.jsonl"))}
-    main_file = next((name for name in notes if f"-{args.split}-" in name), None)
+    annotations = {PurePosixPath(f.path).name: f for f in files if f.path.endswith(("-dataset.json", "-dataset.jsonl"))}
+    main_file = next((name for name in annotations if f"-{args.split}-" in name), None)
     if main_file is None:
         raise UserError(f"{args.repo_id} has no video-r2-{args.split}-dataset.json among its {len(files)} files")
-    print(f"{args.repo_id} has {len(files)} files of {_size(files)}; the annotations are {_size(notes.values())}.")
+    sizes = f"{total_size(files)}; the annotations are {total_size(annotations.values())}"
+    print(f"{args.repo_id} has {len(files)} files of {sizes}.")
     store = Store(args.output_dir)
-    for name, file in notes.items():
+    for name, file in annotations.items():
         store.fetch_loose(file, args.output_dir / name)
     if args.annotations_only:
         print(f"The annotations are in {args.output_dir}")
         return
 
-    rows = {name: [row.value for row in read_rows(args.output_dir / name)] for name in notes}
+    rows = {name: [row.value for row in read_rows(args.output_dir / name)] for name in annotations}
     store.known = _media_paths(row for values in rows.values() for row in values)
     chosen = rows[main_file][: args.num_rows]
     store.wanted = _media_paths(chosen) if args.num_rows else None
-    store.fetch_media([file for file in files if file not in notes.values()], args.size_only)
+    store.fetch_media([file for file in files if file not in annotations.values()], args.size_only)
     if args.size_only:
         return
     data_file = args.output_dir / main_file
@@ -82,22 +78,20 @@ class Store:
     wanted: set[PurePosixPath] | None = None  # None is everything
 
     def __post_init__(self) -> None:
-        self.media, self.work = self.folder / MEDIA_FOLDER, self.folder / ".download"
+        self.media, self.work = self.folder / MEDIA_FOLDER, self.folder / WORK_FOLDER
         self.media.mkdir(parents=True, exist_ok=True)
         self.work.mkdir(exist_ok=True)
         self._sources: dict[PurePosixPath, PurePosixPath] = {}
 
     def fetch_loose(self, file: HubFile, target: Path) -> None:
         if not self._has(file, target):
-            self._move(fetch(file, self.work), target)
+            move(fetch(file, self.work), target)
 
     def fetch_media(self, files: list[HubFile], size_only: bool) -> None:
         loose: dict[PurePosixPath, HubFile] = {}
-        archives: dict[str, list[HubFile]] = {}
-        for file in sorted(files):
-            if match := ARCHIVE.fullmatch(file.path):
-                archives.setdefault(match[1] + match[2], []).append(file)
-            elif (path := self._place(PurePosixPath(file.path), "")) and not self._has(file, self.media / path):
+        archives = archives_among(files)
+        for file in sorted(file for file in files if not ARCHIVE.fullmatch(file.path)):
+            if (path := self._place(PurePosixPath(file.path), "")) and not self._has(file, self.media / path):
                 loose[path] = file
         waiting = [name for name in archives if self._may_help(name, archives[name], loose)]
         # Nothing says which archive holds a video, so those named like a wanted one's folder go first.
@@ -106,7 +100,7 @@ class Store:
         planned = [*loose.values(), *(part for name in waiting for part in archives[name])]
         bound = "at most " if waiting and self.wanted is not None else ""
         free = tqdm.format_sizeof(shutil.disk_usage(self.folder).free, "B")
-        print(f"To fetch: {bound}{_size(planned)} in {len(planned)} files. The disk has {free} free.", flush=True)
+        print(f"To fetch: {bound}{total_size(planned)} in {len(planned)} files. The disk has {free} free.", flush=True)
         if size_only:
             return
         with tqdm(total=sum(file.size for file in planned), desc="All files", unit="B", unit_scale=True) as bar:
@@ -119,10 +113,8 @@ class Store:
                 bar.update(sum(part.size for part in archives[name]))
 
     def _may_help(self, name: str, parts: list[HubFile], coming: Iterable[PurePosixPath]) -> bool:
-        """An archive is deleted once unpacked. Its list of entries stays, to tell whether it is needed again."""
-        listing = self.work / f"{parts[0].key}.json"
-        if listing.is_file():
-            paths = {self._place(PurePosixPath(entry), name) for entry in json.loads(listing.read_bytes())}
+        if (entries := known_entries(parts, self.work)) is not None:
+            paths = {self._place(entry, name) for entry in entries}
         elif self.wanted is None:
             return True
         else:
@@ -130,26 +122,7 @@ class Store:
         return any(path and not (self.media / path).is_file() for path in paths)
 
     def _unpack(self, name: str, parts: list[HubFile]) -> None:
-        pieces, draft, entries = [fetch(part, self.work) for part in parts], self.work / "entry.tmp", []
-        whole = pieces[0] if len(pieces) == 1 else self.work / "joined.tmp"
-        if len(pieces) > 1:
-            with whole.open("wb") as output:
-                for piece in pieces:
-                    with piece.open("rb") as content:
-                        shutil.copyfileobj(content, output)
-        try:
-            for entry, source in plain_files(whole, name):
-                entries.append(str(entry))
-                if path := self._place(entry, name):
-                    with draft.open("wb") as output:
-                        shutil.copyfileobj(source, output)
-                    self._move(draft, self.media / path)
-        except (tarfile.TarError, zipfile.BadZipFile, EOFError) as error:
-            raise UserError(f"cannot unpack {name}: {one_line(error)}") from error
-        draft.write_text(json.dumps(entries), encoding="utf-8")
-        os.replace(draft, self.work / f"{parts[0].key}.json")
-        for piece in {whole, *pieces}:
-            piece.unlink()
+        unpack(name, parts, self.work, lambda entry: self.media / path if (path := self._place(entry, name)) else None)
 
     def _place(self, entry: PurePosixPath, archive: str) -> PurePosixPath | None:
         """Where a file goes, or None if it is not wanted. The longest ending of its path that a row names wins."""
@@ -167,12 +140,8 @@ class Store:
     def _has(self, file: HubFile, target: Path) -> bool:
         return target.is_file() and target.stat().st_size == file.size
 
-    def _move(self, source: Path, target: Path) -> None:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(source, target)
 
-
-def _media_paths(rows: Iterable[Any]) -> set[PurePosixPath]:
+def _media_paths(rows: Iterable[object]) -> set[PurePosixPath]:
     names = {
         row.get(key)
         for row in rows
@@ -184,7 +153,3 @@ def _media_paths(rows: Iterable[Any]) -> set[PurePosixPath]:
     if outside := sorted(str(name) for name, path in paths.items() if path is None):
         notify(f"Warning: {len(outside)} videos lie outside the dataset's folder, such as {outside[0]!r}.")
     return {path for path in paths.values() if path}
-
-
-def _size(files: Iterable[HubFile]) -> str:
-    return tqdm.format_sizeof(sum(file.size for file in files), "B")
