@@ -60,9 +60,15 @@ supervise "${start[@]}" || code=$?
 [[ -e $OPEN_R1_VIDEO_STOP_DIR/saved ]] || exit "$code"
 rm -rf "$OPEN_R1_VIDEO_STOP_DIR" # now, as requeueing may kill this script before its trap runs
 
+# One task of an array has the array's own id, which to scontrol means every task.
+job=${SLURM_JOB_ID:-}
+if [[ -n ${SLURM_ARRAY_JOB_ID:-} && -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+    job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+fi
 # A job that was cancelled must stay so, and one that SLURM is already requeueing needs nothing more.
-if [[ -n ${SLURM_JOB_ID:-} && $(scontrol show job "$SLURM_JOB_ID") == *JobState=RUNNING*BatchFlag=1* ]]; then
-    echo "Requeueing job $SLURM_JOB_ID" >&2
-    scontrol requeue "$SLURM_JOB_ID"
+# BatchFlag is 0 for an interactive job, and above 1 once SLURM has had to retry a batch job.
+if [[ -n $job && $(scontrol show job "$job") == *JobState=RUNNING*BatchFlag=[1-9]* ]]; then
+    echo "Requeueing job $job" >&2
+    scontrol requeue "$job" || echo "SLURM refused. The run is saved: submit it again to go on." >&2
 fi
 exit 75

@@ -3,7 +3,20 @@
 # --dev that and the test tools.
 # It does nothing when the requirements have not changed. PYTHON chooses the interpreter.
 # WHEELS names a folder of wheels to install from, with no network; docs/clusters.md says how to fill it.
+# TORCH_INDEX gets torch from another index: a URL, or the name of one of PyTorch's builds, such as cu126 or cpu.
+# The default build needs NVIDIA's driver 580. Later runs without the variable keep the build that is installed.
 set -euo pipefail
+torch_index=${TORCH_INDEX:-}
+if [[ $torch_index =~ ^(cpu|xpu|cu[0-9]+|rocm[0-9.]+)$ ]]; then
+    torch_index=https://download.pytorch.org/whl/$torch_index
+elif [[ -n $torch_index && $torch_index != *://* ]]; then
+    echo "error: TORCH_INDEX must be a URL or a build such as cu126 or cpu, not $torch_index" >&2
+    exit 1
+fi
+if [[ -n $torch_index && -n ${WHEELS:-} ]]; then
+    echo "error: give TORCH_INDEX or WHEELS, not both: with WHEELS, torch is the build in that folder" >&2
+    exit 1
+fi
 source_options=()
 if [[ -n ${WHEELS:-} ]]; then
     if [[ ! -d $WHEELS ]]; then
@@ -23,6 +36,17 @@ install() {
     echo "$wanted" >"$stamp"
 }
 
+install_torch() {
+    local stamp=.venv/.torch-index pins
+    mapfile -t pins < <(grep -E '^torch(vision)?[<>=]' requirements.txt)
+    [[ -f $stamp && $(<"$stamp") == "$torch_index ${pins[*]}" ]] && return
+    echo "Installing torch from $torch_index into .venv" >&2
+    rm -f "$stamp" .venv/.installed-* # torch's own dependencies come from that index too, and must be checked again
+    # Forced, as pip would be content with any build of the right version.
+    .venv/bin/python -m pip install --quiet --force-reinstall --index-url "$torch_index" "${pins[@]}" >&2
+    echo "$torch_index ${pins[*]}" >"$stamp"
+}
+
 if [[ $# -gt 1 || ! ${1:---dev} =~ ^--(dev|drive)$ ]]; then
     echo "usage: bash scripts/setup.sh [--dev | --drive]" >&2
     exit 2
@@ -34,6 +58,9 @@ if ! .venv/bin/python -c 'import pip' 2>/dev/null; then
         exit 1
     fi
     "$python" -m venv .venv
+fi
+if [[ -n $torch_index ]]; then
+    install_torch
 fi
 install requirements.txt --editable .
 if [[ -n ${1:-} ]]; then

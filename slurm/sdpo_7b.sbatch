@@ -16,8 +16,8 @@
 #SBATCH --output=%x-%j.out
 set -euo pipefail
 
-# SLURM runs a copy of this file from its spool folder, so the checkout must be looked for.
-submitted=$(scontrol show job "${SLURM_JOB_ID:-0}" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/slurm/[^/]*\.sbatch.*|\1|p') || true
+# SLURM runs a copy of this file from its spool folder, so the checkout must be looked for. An array has a line a task.
+submitted=$(scontrol show job "${SLURM_JOB_ID:-0}" 2>/dev/null | sed -n 's|^ *Command=\(.*\)/slurm/[^/]*\.sbatch.*|\1|p' | sed -n 1p) || true
 for root in "${PROJECT_DIR:-}" "$(dirname "${BASH_SOURCE[0]}")/.." "$submitted" "${SLURM_SUBMIT_DIR:-.}"{,/..}; do
     if [[ -f $root/scripts/train_sdpo_7b.sh ]]; then
         exec bash "$root/scripts/train_sdpo_7b.sh" "$@"
