@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from open_r1_video import cli
 from open_r1_video.errors import UserError, one_line
+from open_r1_video.models import devices
 from open_r1_video.models.loading import default_device, supports_bf16
 from open_r1_video.runs.files import nearest_existing
 
@@ -57,13 +58,12 @@ def show(findings: list[Finding]) -> None:
 
 
 def check_gpu(device: torch.device) -> Iterator[Finding]:
-    driver = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader").partition("\n")[0]
-    build = f"torch {torch.__version__} was built for CUDA {torch.version.cuda}"
+    driver = devices.driver_version()
     if device.type == "cuda":
-        gpu = torch.cuda.get_device_properties()
-        yield Finding("ok", "driver", f"{driver}; {build}; {gpu.name} with {gpu.total_memory / 2**30:.0f} GiB")
-    elif driver:
-        yield Finding("FAIL", "driver", f"{driver} is installed but torch sees no GPU; {build}, so match the two")
+        build = f"torch {torch.__version__} was built for CUDA {torch.version.cuda}"
+        yield Finding("ok", "driver", f"{driver}; {build}; {devices.describe(device)}")
+    elif driver or (device.type == "cpu" and devices.gpu_allocation()):
+        yield Finding("FAIL", "driver", f"torch sees no GPU: {devices.why_no_gpu(driver)}")
     else:
         yield Finding("warn", "driver", f"no NVIDIA driver answers, so training would run on the {device.type}")
     if supports_bf16(device):
@@ -85,12 +85,15 @@ def check_gpu(device: torch.device) -> Iterator[Finding]:
 
 
 def check_cuda_home(device: torch.device) -> Finding:
+    """Never a failure: only optional parts compile anything."""
     nvcc = shutil.which("nvcc")
     home = os.environ.get("CUDA_HOME") or (str(Path(nvcc).parents[1]) if nvcc else "/usr/local/cuda")
     release = _output(f"{home}/bin/nvcc", "--version").partition("release ")[2].partition(",")[0]
+    if not release and device.type != "cuda":
+        return Finding("ok", "CUDA_HOME", "not needed without a GPU")
     if not release:
-        advice = "DeepSpeed needs a CUDA toolkit on a GPU: load your cluster's cuda module, or set CUDA_HOME"
-        return Finding("FAIL" if device.type == "cuda" else "warn", "CUDA_HOME", f"{home} has no bin/nvcc. {advice}")
+        advice = "For those, load your cluster's cuda module, or set CUDA_HOME"
+        return Finding("warn", "CUDA_HOME", f"{home} has no bin/nvcc, which flash-attn and offload may need. {advice}")
     if release.partition(".")[0] != str(torch.version.cuda).partition(".")[0]:
         detail = f"{home} is CUDA {release} and torch's is {torch.version.cuda}, so offload and flash-attn cannot build"
         return Finding("warn", "CUDA_HOME", detail)

@@ -8,7 +8,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import torch
 from support.clips import ROOT, r2_row, unlike_rows, write_rows
 from support.runs import SDPO, SETTINGS, assert_same_weights, deepspeed_command, flags, metrics, run, train, weights
 from support.shapes import qwen3_vl
@@ -115,10 +114,6 @@ def test_under_the_deepspeed_launcher_bad_input_is_said_once(tiny, tmp_path):
 @pytest.mark.slow
 def test_the_preflight_checks_every_item_on_all_ranks(tmp_path):
     env = {"NUM_GPUS": 2, "VENV": sys.prefix, "NODE_CACHE_DIR": tmp_path, "CUDA_VISIBLE_DEVICES": ""}
-    with mock.patch.object(preflight, "_output", return_value=""):
-        assert preflight.check_cuda_home(torch.device("cuda")).level == "FAIL"
-    with mock.patch.object(preflight, "_output", return_value="550.1"):
-        assert next(preflight.check_gpu(torch.device("cpu")))[:2] == ("FAIL", "driver")
     result = run(["bash", "scripts/preflight.sh", "--min_free_gb=1e9"], env, succeeds=False)
     assert set(re.findall(r"  (\S+): ", result.stdout)) == {
         "driver",

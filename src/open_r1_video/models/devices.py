@@ -1,10 +1,71 @@
-"""How much memory a device has free, and has used."""
+"""The device that a command runs on, and how much memory it has free and has used."""
 
 import os
 import resource
+import subprocess
 
 import psutil
 import torch
+
+from open_r1_video.errors import UserError, one_line
+
+_OLDEST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
+_OTHER_BUILD = "TORCH_INDEX=cu126 bash scripts/setup.sh"
+
+
+def choose_device(use_cpu: bool = False) -> torch.device:
+    """The accelerator, or else the CPU. A job that was given GPUs must not spend its hours on the CPU unasked."""
+    device = None if use_cpu else torch.accelerator.current_accelerator(check_available=True)
+    if device is None and not use_cpu and (allocation := gpu_allocation()):
+        raise UserError(
+            f"{allocation} gives this job GPUs, but torch cannot use them: {why_no_gpu(driver_version())}. "
+            "To run on the CPU, empty CUDA_VISIBLE_DEVICES or give --use_cpu true"
+        )
+    return device or torch.device("cpu")
+
+
+def gpu_allocation() -> str | None:
+    """The variable that gives this process GPUs, with its value. CUDA_VISIBLE_DEVICES can also hide SLURM's."""
+    name = "CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "SLURM_GPUS_ON_NODE"
+    none = ("", "-1", "nodevfiles", "none", "void") if name == "CUDA_VISIBLE_DEVICES" else ("", "0")
+    value = os.environ.get(name, "").strip()
+    return None if value.lower() in none else f"{name}={value}"
+
+
+def driver_version() -> str:
+    """Empty where no NVIDIA driver answers."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=60, check=True).stdout.partition("\n")[0]
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def why_no_gpu(driver: str) -> str:
+    """The likely reason why torch sees no GPU, and what to do about it."""
+    cuda = torch.version.cuda
+    if not cuda:
+        return f"torch {torch.__version__} was built without CUDA; install another build, as with {_OTHER_BUILD}"
+    if not driver:
+        return "no NVIDIA driver answers nvidia-smi; the node may be faulty, or a container may lack --nv or --gpus"
+    needed, major = _OLDEST_DRIVER.get(int(cuda.partition(".")[0]), 0), driver.partition(".")[0]
+    if major.isdecimal() and int(major) < needed:
+        return (
+            f"torch {torch.__version__} was built for CUDA {cuda}, which needs driver {needed}, and this node has "
+            f"{driver}; install a build for an older CUDA, as with {_OTHER_BUILD}"
+        )
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return f"with driver {driver}, CUDA says: {one_line(error)}"
+    return f"driver {driver} is new enough, so check that those devices exist on this node"
+
+
+def describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return device.type.upper()
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{gpu.name} with {gpu.total_memory / 2**30:.0f} GiB"
 
 
 def free_bytes(device: torch.device) -> int:
