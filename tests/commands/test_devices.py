@@ -4,8 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
+from support.clips import r2_row, write_rows
+from support.driving import scene_row
+from support.runs import DRIVE_SETTINGS, SETTINGS, flags
 
-from open_r1_video import preflight
+from open_r1_video import drive, evaluate, preflight, sdpo
 from open_r1_video.errors import UserError
 from open_r1_video.models import devices
 
@@ -77,3 +80,25 @@ def test_the_preflight_passes_a_gpu_node_without_nvcc(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     found = preflight.check_cuda_home(torch.device("cuda"))
     assert (found.level, "has no bin/nvcc" in found.detail) == ("warn", True)
+
+
+def test_each_command_refuses_unusable_gpus_and_runs_with_use_cpu(tiny, media, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    model = flags(model_name_or_path=tiny())
+    rows = flags(jsonl_path=write_rows(tmp_path / "rows.jsonl", [r2_row(0)]), video_base_dir=media)
+    scenes = flags(jsonl_path=write_rows(tmp_path / "scenes.jsonl", [scene_row(0)]), image_base_dir=media)
+    driven = flags(model_name_or_path=tmp_path / "2", max_new_tokens=2, num_workers=0)
+    commands = [
+        (sdpo.main, [*model, *rows, *flags(**SETTINGS)]),
+        (evaluate.main, [*model, *rows, *flags(max_completion_length=2, dataloader_num_workers=0)]),
+        (drive.main, ["train", *model, *scenes, *flags(**DRIVE_SETTINGS)]),
+        (drive.main, ["evaluate", *driven, *scenes]),
+        (drive.main, ["predict", *driven, *scenes]),
+    ]
+    for number, (main, words) in enumerate(commands):
+        words.append(f"--output_dir={tmp_path / str(number)}")
+        with pytest.raises(UserError, match="CUDA_VISIBLE_DEVICES=0 gives this job GPUs"):
+            main([*words, "--use_cpu=false"])
+        main([*words, "--use_cpu=true"])
+    assert capsys.readouterr().out.count("\nDevice: CPU\n") == 2
+    sdpo.main([*commands[0][1], "--use_cpu=false", "--dry_run"])  # as on a login node

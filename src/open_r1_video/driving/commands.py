@@ -92,7 +92,7 @@ def _start(args: InferenceConfig, name: str) -> tuple[SampleSet, Path, DrivingMo
         write_lines(folder / PREDICTIONS_FILE, [], "a")
     except OSError as error:
         raise UserError(f"cannot write to {folder}: {error.strerror}; choose another --output_dir") from None
-    return data, folder, DrivingModel.from_pretrained(source)
+    return data, folder, DrivingModel.from_pretrained(source, use_cpu=args.use_cpu)
 
 
 def _finish(folder: Path, data: SampleSet, results: Sequence[dict[str, Any] | Skip]) -> int:

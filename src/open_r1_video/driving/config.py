@@ -66,6 +66,7 @@ class InferenceConfig(DrivingData):
     batch_size: int = setting(16, "Prompts answered together.")
     num_workers: int = setting(default_workers(), "Processes that read frames.")
     seed: int = setting(0, "For the subset, and for shuffling target points.")
+    use_cpu: bool = setting(False, "Run the model on the CPU, even where there are GPUs.")
 
     def check(self) -> None:
         if not self.model_name_or_path:

@@ -19,8 +19,9 @@ from open_r1_video.driving.scenes import Scene
 from open_r1_video.errors import UserError
 from open_r1_video.generation.prefix import Prefix
 from open_r1_video.generation.sampler import roll_out
+from open_r1_video.models.devices import choose_device
 from open_r1_video.models.hidden import Features, Tokens, encode_with_gradient, run_decoder
-from open_r1_video.models.loading import adapter_base, default_device, load_family, load_model, stop_ids, supports_bf16
+from open_r1_video.models.loading import adapter_base, load_family, load_model, stop_ids, supports_bf16
 from open_r1_video.settings.prompts import PromptConfig
 
 MAX_REPLY_TOKENS = 100
@@ -41,9 +42,11 @@ class DrivingModel(torch.nn.Module):
         self.speaks = builder.design.variant == "language"
 
     @classmethod
-    def from_pretrained(cls, folder: str | os.PathLike[str], dtype: torch.dtype | None = None) -> "DrivingModel":
+    def from_pretrained(
+        cls, folder: str | os.PathLike[str], dtype: torch.dtype | None = None, *, use_cpu: bool = False
+    ) -> "DrivingModel":
         """A run's output or any of its checkpoints, with LoRA or without. On a GPU it is in bf16 by default."""
-        name, device = os.fspath(folder), default_device()
+        name, device = os.fspath(folder), choose_device(use_cpu)
         design, pixels = designs.read(Path(name))
         base = adapter_base(name)
         family = load_family(base or name)

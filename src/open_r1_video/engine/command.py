@@ -15,6 +15,7 @@ from open_r1_video.engine.dry_run import dry_run
 from open_r1_video.engine.failures import explaining_out_of_memory
 from open_r1_video.engine.trainer import VideoTrainer
 from open_r1_video.errors import UserError
+from open_r1_video.models import devices
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_family
 from open_r1_video.settings.fields import listed
@@ -86,6 +87,7 @@ def banner(args: RunConfig, data: SampleSet, held_out: SampleSet | None) -> str:
         "Model": args.model_name_or_path,
         "Dataset": ", ".join(listed(args.jsonl_path)) or args.dataset_name,
         "Output": args.output_dir,
+        "Device": devices.describe(args.device) + (f", {args.world_size} ranks" if args.world_size > 1 else ""),
         **args.headlines(),
         "Samples": f"{len(data)} loaded, {len(data.skipped)} skipped",
         "Evaluation": f"{len(held_out)} rows" if held_out else "none (--eval_ratio shows whether the run is working)",

@@ -11,6 +11,7 @@ from open_r1_video import shipped
 from open_r1_video.engine import zero
 from open_r1_video.engine.zero import ZeroSection
 from open_r1_video.errors import UserError
+from open_r1_video.models.devices import choose_device
 from open_r1_video.models.loading import default_device, supports_bf16
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.fields import default_workers
@@ -58,8 +59,10 @@ def make_plan(given: Given) -> Plan:
         "warmup_steps": given["warmup_ratio"],
         "activation_checkpointing": given["gradient_checkpointing"],
     }
+    # A dry run uses no GPU, so it may run where they are unusable.
+    device = default_device() if given["dry_run"] and not given["use_cpu"] else choose_device(given["use_cpu"])
     fields = {
-        **_precision(given["use_cpu"], bf16, fp16, notes),
+        **_precision(device, bf16, fp16, notes),
         **_accumulation(given, ranks, notes),
         **{name: value for name, value in defaults.items() if given[name] is None},
         "deepspeed": None if given["dry_run"] else deepspeed,
@@ -88,8 +91,7 @@ def dtype_of(bf16: bool, fp16: bool) -> torch.dtype:
     return torch.bfloat16 if bf16 else torch.float16 if fp16 else torch.float32
 
 
-def _precision(use_cpu: bool, bf16: bool, fp16: bool, notes: list[str]) -> dict[str, object]:
-    device = torch.device("cpu") if use_cpu else default_device()
+def _precision(device: torch.device, bf16: bool, fp16: bool, notes: list[str]) -> dict[str, object]:
     if fp16 and device.type == "cpu":
         fp16 = False
         notes.append("fp16 needs a GPU: it is off.")

@@ -42,6 +42,7 @@ class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
     max_eval_samples: int | None = setting(None, "Evaluate a seeded random subset of this many rows.")
     per_device_eval_batch_size: int = setting(16, "Replies generated together, or requests in flight.")
     max_skipped_ratio: float = setting(0.1, "Fail when more than this share of the rows, and more than 3, is skipped.")
+    use_cpu: bool = setting(False, "Run the model on the CPU, even where there are GPUs.")
     bf16: bool = setting(True, "Compute in bf16 where the hardware can.")
     fp16: bool = setting(False, "Compute in fp16, on a GPU.")
     attn_implementation: str = setting("flash_attention_2", "Where flash_attention_2 cannot run, sdpa is used.")

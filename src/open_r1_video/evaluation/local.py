@@ -15,7 +15,7 @@ from open_r1_video.evaluation import fingerprints
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.statistics import Line
 from open_r1_video.generation.answering import answer_all
-from open_r1_video.models import loading
+from open_r1_video.models import devices, loading
 from open_r1_video.models.prompts import THOUGHT_END
 from open_r1_video.settings.decoding import Decoding
 from open_r1_video.teacher.prompts import TeacherExampleBuilder
@@ -26,6 +26,7 @@ class LocalModel:
 
     def __init__(self, args: EvaluateConfig) -> None:
         self.args, self.base = args, loading.adapter_base(args.model_name_or_path)
+        self.device = devices.choose_device(args.use_cpu)
         family = loading.load_family(self.base or args.model_name_or_path)
         self.builder = TeacherExampleBuilder(family, args, args)
         if args.mode == "direct" and self.builder.encode.opens_thought:
@@ -58,7 +59,7 @@ class LocalModel:
 
     @functools.cached_property
     def model(self) -> torch.nn.Module:
-        args, device = self.args, loading.default_device()
+        args, device = self.args, self.device
         if device.type != "cpu":
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
         dtype = torch.bfloat16 if args.bf16 and loading.supports_bf16(device) else torch.float32
