@@ -19,7 +19,7 @@ from support.runs import (
     train,
     weights,
 )
-from support.tiny import FAMILIES
+from support.tiny import ALL_FAMILIES
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer
 
 from open_r1_video.engine import checkpoints
@@ -39,7 +39,7 @@ def test_the_private_method_that_we_extend_is_unchanged():
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_the_saved_model_loads_with_plain_transformers(tiny, media, tmp_path, family, lora):
     trainer = train(tiny(family, tied=lora), unlike_rows(), media, tmp_path, use_peft=lora)
     trainer.save_model()
@@ -59,7 +59,15 @@ def test_the_saved_model_loads_with_plain_transformers(tiny, media, tmp_path, fa
 
 @pytest.mark.parametrize(
     ("family", "teacher", "lora"),
-    [("qwen3", "ema", False), ("qwen3", "ema", True), ("qwen2", "frozen", False), ("smol", "live", True)],
+    [
+        ("qwen3", "ema", False),
+        ("qwen3", "ema", True),
+        ("qwen2", "frozen", False),
+        ("smol", "live", True),
+        ("qwen3_5", "ema", True),
+        ("qwen3_moe", "live", False),
+        ("qwen3_5_moe", "ema", False),
+    ],
 )
 def test_a_resumed_run_equals_an_unbroken_one(tiny, media, tmp_path, family, teacher, lora):
     settings = {"teacher": teacher, "use_peft": lora, "num_train_epochs": 2, "save_strategy": "steps", "save_steps": 2}

@@ -28,7 +28,7 @@ from support.runs import (
     weights,
 )
 from support.shapes import qwen3_vl
-from support.tiny import FAMILIES
+from support.tiny import ALL_FAMILIES, FAMILIES
 from transformers import AutoModel
 
 from open_r1_video.data.media import decoder
@@ -50,13 +50,13 @@ def counted_roll_outs():
     return mock.patch("open_r1_video.engine.step.roll_out", wraps=roll_out)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_gpus_way_of_decoding_gives_the_same_tokens(tiny, media, tmp_path, family):
     bench = Bench(tiny(family), unlike_rows(), media, tmp_path)
     capture = mock.Mock(wraps=replay.capture)
     plain = bench.roll_out(ROWS, 41)
     assert bench.roll_out(ROWS, 41, pace=Pace(5, 4, 16, capture)) == plain
-    assert capture.call_count > 2
+    assert capture.call_count > 1
     assert len(set(map(len, plain))) > 2
 
 

@@ -11,7 +11,7 @@ from support import three_pass
 from support.bench import Bench
 from support.clips import r2_row, unlike_rows
 from support.runs import largest_change, make_trainer, metrics, rollouts, train, weights
-from support.tiny import FAMILIES
+from support.tiny import ALL_FAMILIES, FAMILIES
 from transformers import AutoModelForImageTextToText
 
 from open_r1_video.data.media import decoder
@@ -115,7 +115,7 @@ def test_checkpointing_leaves_rollouts_their_cache_and_an_exception_leaves_the_m
     assert torch.is_grad_enabled()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_every_row_equals_its_unbatched_result(tiny, media, tmp_path, family, monkeypatch):
     bench = Bench(tiny(family), unlike_rows(), media, tmp_path)
     assert {len(visual.frames) for example in bench.examples for visual in example.student.visuals} == {0, 4, 8}

@@ -18,7 +18,7 @@ from support.runs import (
     run,
     saved_weights,
 )
-from support.tiny import FAMILIES
+from support.tiny import ALL_FAMILIES
 
 from open_r1_video.generation.graphs import Pace, Replayer
 
@@ -48,14 +48,14 @@ def trained(tiny, media, tmp_path):
     return trained
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_in_fp32_a_gpu_gives_the_cpus_update(trained, family):
     settings = {"include_temporal_video": True, "freeze_vision": False}
     gpu, cpu = (trained(str(on_cpu), family, use_cpu=on_cpu, **settings) for on_cpu in (False, True))
     assert largest_change(saved_weights(gpu), saved_weights(cpu)) < 1e-4
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_cuda_graphs_give_the_tokens_of_plain_decoding(tiny, media, tmp_path, family):
     bench, rows = Bench(tiny(family), unlike_rows(), media, tmp_path), [*range(6)] * 3
     bench.model.to(DEVICE)

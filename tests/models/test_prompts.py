@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from qwen_vl_utils import vision_process
 from support import three_pass
 from support.clips import clock_frame, noise_clip, r2_row, time_shown, unlike_rows
-from support.tiny import FAMILIES, QWEN_CONTROL, SMOL_CONTROL
+from support.tiny import ALL_FAMILIES, FAMILIES, QWEN_CONTROL, SMOL_CONTROL
 
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.messages import Turn
@@ -26,7 +26,7 @@ WITH_FRAMES = TeacherContextConfig(include_temporal_video=True)
 
 @pytest.fixture(scope="module")
 def families(tiny):
-    return {name: load_family(tiny(name)) for name in [*FAMILIES, "qwen3_thinking"]}
+    return {name: load_family(tiny(name)) for name in [*ALL_FAMILIES, "qwen3_thinking"]}
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def build(families, media):
     return build
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_ids_are_those_that_the_processor_gives_for_the_whole_prompt(build, families, family):
     for row in unlike_rows():
         example, _, _ = build(row, family)

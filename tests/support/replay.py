@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten = torch.ops.aten
 # Each of these makes the host wait for the device, or copies from the host.
 FORBIDDEN = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.is_nonzero, aten.lift_fresh}
+FORBIDDEN.add(aten._grouped_mm)  # except on the newest GPUs
 
 
 class Recorder(TorchDispatchMode):

@@ -6,6 +6,8 @@ from tokenizers import pre_tokenizers
 
 SMOL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 FAMILIES = ["qwen3", "qwen2_5", "qwen2", "smol", "intern"]
+WITH_EXPERTS = ["qwen3_moe", "qwen3_5_moe"]  # in the main tests only, as they are otherwise like their dense kin
+ALL_FAMILIES = [*FAMILIES, "qwen3_5", *WITH_EXPERTS]
 
 QWEN_CONTROL = [
     "<|endoftext|>",
@@ -30,6 +32,15 @@ CHATML = (
     "{% if c.type == 'text' %}{{ c.text }}{% else %}{{ '<|vision_start|><|' + c.type + '_pad|><|vision_end|>' }}"
     "{% endif %}{% endfor %}{% endif %}{{ '<|im_end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\nOPENING' }}{% endif %}"
+)
+# Qwen3.5's ways: a turn is trimmed, an earlier reply loses its thought, and a new one starts in or after a thought.
+SWITCHABLE = (
+    "{% for m in messages %}{% set body %}"
+    + CHATML[CHATML.index("{% if m.content is string") : CHATML.index("{{ '<|im_end|>")]
+    + "{% endset %}{% set body = body.split('</think>')[-1] if m.role == 'assistant' else body %}"
+    "{{ '<|im_start|>' + m.role + '\\n' + body.strip() + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n<think>\\n' }}"
+    "{% if enable_thinking | default(THINKS) is false %}{{ '\\n</think>\\n\\n' }}{% endif %}{% endif %}"
 )
 
 
@@ -70,8 +81,22 @@ def qwen(family, tied):
         tok.add_tokens(["<think>", "</think>"])
         text.update(head_dim=16)
         vision.update(hidden_size=16, intermediate_size=24, out_hidden_size=32, num_position_embeddings=16)
-        vision.update(deepstack_visual_indexes=[0, 1])
         config_class, processor_class = tf.Qwen3VLConfig, tf.Qwen3VLProcessor
+        if family.startswith("qwen3_5"):
+            config_class = tf.Qwen3_5Config
+            # As published, the small dense models do not think by default, and the large ones do.
+            template = SWITCHABLE.replace("THINKS", str(family in WITH_EXPERTS))
+            rope.update(partial_rotary_factor=0.5, mrope_section=[2, 1, 1])
+            text.update(layer_types=["linear_attention", "full_attention"], linear_key_head_dim=8)
+            text.update(linear_value_head_dim=12, linear_num_key_heads=2, linear_num_value_heads=4)
+        else:
+            vision.update(deepstack_visual_indexes=[0, 1])
+        if family in WITH_EXPERTS:
+            text.update(num_experts=16, num_experts_per_tok=2, moe_intermediate_size=24)
+            config_class = tf.Qwen3VLMoeConfig
+        if family == "qwen3_5_moe":
+            text["shared_expert_intermediate_size"] = text.pop("intermediate_size")
+            config_class = tf.Qwen3_5MoeConfig
         images = tf.Qwen2VLImageProcessor(patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
         videos = tf.Qwen3VLVideoProcessor()
     else:
@@ -133,6 +158,9 @@ def save_tiny(folder, family="qwen3", tied=True, seed=0, width=32):
         config.text_config.hidden_size = config.vision_config.out_hidden_size = width
     torch.manual_seed(seed)
     model = tf.AutoModelForImageTextToText.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # as initialised, the state forgets within a token or two, and would hide its faults
+            parameter.data.uniform_(-5, -2)
     # Many stop tokens, so that completions end at different times.
     model.generation_config.eos_token_id = [processor.tokenizer.eos_token_id, *range(100, 130)]
     model.generation_config.pad_token_id = processor.tokenizer.pad_token_id

@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from support import three_pass
 from support.clips import unlike_rows
 from support.runs import assert_same_weights, largest_change, make_trainer, metrics, rollouts, train, weights
-from support.tiny import FAMILIES
+from support.tiny import ALL_FAMILIES
 from transformers import AutoModelForImageTextToText, TrainerCallback
 
 from open_r1_video.losses.divergences import DIVERGENCES
@@ -82,14 +82,14 @@ def check_against_oracle(folder, media, output, steps=1, lora=False, **settings)
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_thinking"])
+@pytest.mark.parametrize("family", [*ALL_FAMILIES, "qwen3_thinking"])
 def test_loss_and_gradients_equal_the_oracles(tiny, media, tmp_path, family, tied):
     model = AutoModelForImageTextToText.from_pretrained(tiny(family, tied))
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
     check_against_oracle(tiny(family, tied), media, tmp_path)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_training_tower_with_an_ema_teacher_equals_the_oracle(tiny, media, tmp_path, family):
     check_against_oracle(tiny(family), media, tmp_path, 2, freeze_vision=False, teacher="ema", teacher_ema_rate=0.3)
 

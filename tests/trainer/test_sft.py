@@ -16,7 +16,7 @@ from support.runs import (
     train,
     weights,
 )
-from support.tiny import FAMILIES
+from support.tiny import ALL_FAMILIES
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from open_r1_video import evaluate, sft
@@ -32,7 +32,7 @@ DIALOGUE = {
 TARGETS = ["A man.", "<think>\nLook.\n</think>\n<answer>\nHere\n</answer>", "No idea <|im_end|>"]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_thinking"])
+@pytest.mark.parametrize("family", [*ALL_FAMILIES, "qwen3_thinking"])
 def test_the_update_is_that_of_each_reply_after_its_own_prompt(tiny, media, tmp_path, family):
     rows = [{**DIALOGUE, "messages": DIALOGUE["messages"][:4]}, {"question": "2 + 2?", "answer": 4}]
     trainer = train(tiny(family), rows, media, tmp_path, method="sft", freeze_vision=False, learning_rate=0.1)
@@ -45,7 +45,7 @@ def test_the_update_is_that_of_each_reply_after_its_own_prompt(tiny, media, tmp_
         (talk.student.turns, TARGETS[1]),
         (sums.student.turns, "4"),
     ):
-        if family == "qwen3_thinking":
+        if family in ("qwen3_thinking", "qwen3_5_moe"):
             target = target.removeprefix("<think>\n") if "<think>" in target else f"\n</think>\n\n{target}"
         ids = processor.tokenizer.encode(" " * (family == "smol") + target + processor.tokenizer.eos_token)
         inputs = three_pass.processor_inputs(processor, turns, talk.pixels)
@@ -59,7 +59,7 @@ def test_the_update_is_that_of_each_reply_after_its_own_prompt(tiny, media, tmp_
     torch.optim.SGD(model.parameters(), 0.1).step()
     assert metrics(tmp_path)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_same_weights(weights(trainer.model), weights(model))
-    assert len(trainer.passages(talk)) == 1 + (family == "qwen3_thinking")
+    assert len(trainer.passages(talk)) == 1 + (family in ("qwen3_thinking", "qwen3_5", "qwen3_5_moe"))
 
 
 def test_only_replies_are_learnt_with_their_tags_repaired_and_their_text_as_text(tiny, media, tmp_path):

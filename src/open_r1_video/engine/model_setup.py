@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, set_seed
 
 from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.errors import UserError
+from open_r1_video.errors import UserError, notify
 from open_r1_video.models import lora
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import choose_attention, load_model
@@ -47,6 +47,9 @@ def prepare_model(
         head = lora.without_wrapper(model).get_output_embeddings()
         if lora.unwrap_layer(head)[0] is not head:
             raise UserError("LoRA on the output layer is not supported: the loss reads that layer's weight directly")
+        if blocks := family.expert_blocks(lora.without_wrapper(model)).values():
+            adapted = any(parameter.requires_grad for block in blocks for parameter in block.parameters())
+            notify(f"LoRA leaves the {'routed ' * adapted}experts and their routers as they are.")
 
     for name, parameter in model.named_parameters():
         if args.freeze_vision and family.in_tower(name):

@@ -170,8 +170,9 @@ class Step:
                     prompts.append(prompt)
                     draws.append(rollout_draws(args.seed, step_number, *keys[-1], args.max_completion_length))
         size, sampled = args.rollout_batch_size or self._rollouts_that_fit(prompts), []
-        # Several batches mean that memory is short, so their caches are not kept.
-        prefixes: list[Prefix] | None = [] if keep_cache and size >= len(keys) else None
+        # Several batches mean that memory is short. A recurrent state has moved past the end of the shared prompt.
+        keep_cache = keep_cache and size >= len(keys) and not self.family.has_recurrent_state
+        prefixes: list[Prefix] | None = [] if keep_cache else None
         with self.timed("rollout"):
             for start in range(0, len(keys), size):
                 sampled += roll_out(

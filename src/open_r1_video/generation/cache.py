@@ -1,9 +1,9 @@
-"""A key-value cache that is allocated once for a batch of rollouts, and whose rows can change places."""
+"""A cache that is allocated once for a batch of rollouts, and whose rows can change places."""
 
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
 
 def head_size(text_config: Any) -> int:
@@ -14,17 +14,57 @@ def values_per_token(text_config: Any) -> int:
     return 2 * text_config.num_hidden_layers * text_config.num_key_value_heads * head_size(text_config)
 
 
-class _Layer(DynamicLayer):
-    def __init__(self, store: torch.Tensor, column: torch.Tensor) -> None:
+class _KeyValueLayer(DynamicLayer):
+    """A layer of full attention."""
+
+    def __init__(self, like: DynamicLayer, rows: int, capacity: int, column: torch.Tensor) -> None:
         super().__init__()
-        self.store, self.column, self.width = store, column, 0
+        assert like.values is not None
+        # Zeros, not empty: a masked NaN would still poison the attention's sum.
+        self.store = like.values.new_zeros(2, rows, like.values.shape[1], capacity, like.values.shape[3])
+        self.column, self.width = column, 0
         self.is_initialized = True
 
+    def copy_prompt(self, row: int, columns: slice, source: Any, source_row: int) -> None:
+        for target, states in zip(self.store[:, row, :, columns], (source.keys, source.values), strict=True):
+            target.copy_(states[source_row, :, : target.shape[1]])
+
+    def restrict(self, rows: int, width: int) -> None:
+        self.width = width
+
+    def move_rows(self, targets: torch.Tensor, sources: torch.Tensor, width: int) -> None:
+        self.store[:, targets, :, :width] = self.store[:, sources, :, :width]
+
     def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
         keys, values = self.store[:, : len(key_states), :, : self.width]
         return keys.index_copy_(2, self.column, key_states), values.index_copy_(2, self.column, value_states)
+
+
+class _RecurrentLayer(LinearAttentionLayer):
+    """A layer of linear attention: each row's last inputs to the convolution, and its recurrent state."""
+
+    def __init__(self, like: LinearAttentionLayer, rows: int) -> None:
+        super().__init__()
+        self.stores = [state.new_zeros(rows, *state.shape[1:]) for state in self._states(like)]
+        self.has_previous_state[0] = self.is_conv_states_initialized[0] = self.is_recurrent_states_initialized[0] = True
+
+    def copy_prompt(self, row: int, columns: slice, source: Any, source_row: int) -> None:
+        for store, state in zip(self.stores, self._states(source), strict=True):
+            store[row] = state[source_row]
+
+    def restrict(self, rows: int, width: int) -> None:
+        # Views, which transformers updates in place.
+        self.conv_states[0], self.recurrent_states[0] = (store[:rows] for store in self.stores)
+
+    def move_rows(self, targets: torch.Tensor, sources: torch.Tensor, width: int) -> None:
+        for store in self.stores:
+            store[targets] = store[sources]
+
+    @staticmethod
+    def _states(layer: LinearAttentionLayer) -> list[torch.Tensor]:
+        return [state for state in (layer.conv_states[0], layer.recurrent_states[0]) if state is not None]
 
 
 class RolloutCache(Cache):
@@ -37,28 +77,33 @@ class RolloutCache(Cache):
         super().__init__(layers=[])
         self.rows, self.start, self.capacity = rows, longest_prompt, capacity
         self.column = torch.tensor([longest_prompt], device=device)
-        self._own: list[_Layer] = []
+        self._layers: list[_KeyValueLayer | _RecurrentLayer] = []
 
-    def add_prompt(self, row: int, length: int, prefill: Any, prefill_row: int) -> None:
-        """Copy one right-padded row of the cache that a prefill made."""
-        if not self._own:
-            for like in (layer.values for layer in prefill.layers):
-                # Zeros, not empty: a masked NaN would still poison the attention's sum.
-                store = like.new_zeros(2, self.rows, like.shape[1], self.capacity, like.shape[3])
-                self._own.append(_Layer(store, self.column))
-            self.layers.extend(self._own)
-        for target, source in zip(self.of_row(row, length, 0), prefill.layers, strict=True):
-            target[0], target[1] = source.keys[prefill_row, :, :length], source.values[prefill_row, :, :length]
+    def add_prompt(self, row: int, length: int, prefill: Cache, prefill_row: int) -> None:
+        """Copy one row of the cache that a prefill made. Only keys and values may have padding, on the right."""
+        if not self._layers:
+            self._layers = [self._allocate(like) for like in prefill.layers]
+            self.layers.extend(self._layers)
+        for layer, source in zip(self._layers, prefill.layers, strict=True):
+            layer.copy_prompt(row, slice(self.start - length, self.start), source, prefill_row)
 
-    def of_row(self, row: int, prompt_length: int, new_tokens: int) -> list[torch.Tensor]:
+    def keys_and_values(self, row: int, prompt_length: int, new_tokens: int) -> list[torch.Tensor]:
         """A view of each layer, `[2, heads, tokens, head size]`."""
-        return [layer.store[:, row, :, self.start - prompt_length : self.start + new_tokens] for layer in self._own]
+        layers = [layer for layer in self._layers if isinstance(layer, _KeyValueLayer)]
+        if len(layers) < len(self._layers):
+            raise ValueError("a recurrent state cannot be cut back to a prefix")
+        return [layer.store[:, row, :, self.start - prompt_length : self.start + new_tokens] for layer in layers]
 
-    def show(self, width: int) -> None:
-        """Attention reads this many columns."""
-        for layer in self._own:
-            layer.width = width
+    def restrict(self, rows: int, width: int) -> None:
+        """The next token is decoded for the first `rows`, and attends to the first `width` columns."""
+        for layer in self._layers:
+            layer.restrict(rows, width)
 
-    def reorder(self, targets: torch.Tensor, sources: torch.Tensor, width: int) -> None:
-        for layer in self._own:
-            layer.store[:, targets, :, :width] = layer.store[:, sources, :, :width]
+    def move_rows(self, targets: torch.Tensor, sources: torch.Tensor, width: int) -> None:
+        for layer in self._layers:
+            layer.move_rows(targets, sources, width)
+
+    def _allocate(self, like: Any) -> _KeyValueLayer | _RecurrentLayer:
+        if isinstance(like, LinearAttentionLayer):
+            return _RecurrentLayer(like, self.rows)
+        return _KeyValueLayer(like, self.rows, self.capacity, self.column)

@@ -4,13 +4,11 @@
 batch, and keeps computing rows that have finished.
 """
 
-import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import DynamicCache
 
 from open_r1_video.generation.cache import RolloutCache
 from open_r1_video.generation.filters import LogitsFilter
@@ -51,7 +49,7 @@ def roll_out(
     batch = _Batch(model, family, prompts, draws, temperature, max_new_tokens, pace, logits_filter)
     batch.choose(_prefill(model, family, prompts, features, embeds, batch.cache))
     advance, live, read, made = Replayer(batch.advance, pace.capture), len(prompts), 0, 1
-    with _masked_attention(family.decoder(model)):
+    with family.decoding(model):
         while True:
             for row, tokens in zip(batch.order, batch.tokens[:live, read:made].tolist(), strict=False):
                 end = next((at + 1 for at, token in enumerate(tokens) if token in stops), None)
@@ -66,7 +64,9 @@ def roll_out(
     if prefixes is not None:
         slots = {row: slot for slot, row in enumerate(batch.order)}
         for row, (prompt, ids) in enumerate(zip(prompts, completions, strict=True)):
-            prefixes.append(Prefix(prompt.extend(ids[:-1]), batch.cache.of_row(slots[row], len(prompt), len(ids) - 1)))
+            prefixes.append(
+                Prefix(prompt.extend(ids[:-1]), batch.cache.keys_and_values(slots[row], len(prompt), len(ids) - 1))
+            )
     return completions
 
 
@@ -111,7 +111,7 @@ class _Batch:
         """One more token for the first `rows`. No value passes through Python, or a graph would freeze it."""
         columns = self.columns[:width]
         unseen = (columns < self.padding[:rows]) | (columns > self.cache.column)
-        self.cache.show(width)
+        self.cache.restrict(rows, width)
         hidden = self.decoder(
             input_ids=self.tokens[:rows].index_select(1, self.at),
             attention_mask=self.head.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)[:, None, None],
@@ -130,24 +130,13 @@ class _Batch:
         back = [slot for slot in range(live, len(going)) if going[slot]]
         if front:
             targets, sources = torch.tensor([front + back, back + front], device=self.at.device)
-            self.cache.reorder(targets, sources, self.cache.start + made)
+            self.cache.move_rows(targets, sources, self.cache.start + made)
             for each in (self.tokens, self.padding, self.positions, self.draws, self.rows):
                 if each is not None:
                     each[targets] = each[sources]
             for one, other in zip(front, back, strict=True):
                 self.order[one], self.order[other] = self.order[other], self.order[one]
         return live
-
-
-@contextlib.contextmanager
-def _masked_attention(decoder: Any) -> Iterator[None]:
-    """Flash attention takes no mask of fixed shape: it would copy the cache, and wait for the host, at every token."""
-    before = decoder.config._attn_implementation
-    decoder.config._attn_implementation = "eager" if before == "eager" else "sdpa"
-    try:
-        yield
-    finally:
-        decoder.config._attn_implementation = before
 
 
 def _prefill(
@@ -166,8 +155,10 @@ def _prefill(
     waiting = sorted((prompts[rows[0]] for rows in rows_of.values()), key=len, reverse=True)
     while waiting:
         count = max(_PREFILL_TOKENS // len(waiting[0]), 1)
+        if family.has_recurrent_state:  # padding would enter it
+            count = sum(len(prompt) == len(waiting[0]) for prompt in waiting[:count])
         group, waiting = waiting[:count], waiting[count:]
-        filled = DynamicCache()
+        filled = family.new_cache()
         own = None if embeds is None else embeds[[rows_of[id(prompt)][0] for prompt in group], : len(group[0])]
         hidden = run_decoder(model, family, group, features, own, cache=filled, use_cache=True)
         for at, prompt in enumerate(group):

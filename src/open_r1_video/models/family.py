@@ -1,14 +1,15 @@
 """What the rest of the package needs from a model family."""
 
+import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForImageTextToText, DynamicCache, PreTrainedModel
 from transformers.video_utils import VideoMetadata
 
 from open_r1_video.data.media.video import Size
@@ -33,6 +34,8 @@ class Family(ABC):
     frames_per_group: int = 1  # consecutive frames that share their tokens
     least_frame_tokens: int = 1
     reply_gap: str = ""  # what the chat template puts between "Assistant:" and a reply
+    # Such layers sum up all tokens so far, padding included, in a state that cannot be cut back to an earlier token.
+    has_recurrent_state: bool = False
 
     def __init__(self, config: Any, processor: Any) -> None:
         self.config = config
@@ -78,12 +81,45 @@ class Family(ABC):
         """The language model's last hidden states, for embeddings that may hold vision features."""
         return self.decoder(model)(inputs_embeds=embeds, **inputs).last_hidden_state
 
+    def new_cache(self) -> DynamicCache:
+        """An empty cache for a pass over prompts. Rollouts keep the same kinds of layers."""
+        return DynamicCache()
+
+    @contextlib.contextmanager
+    def decoding(self, model: PreTrainedModel) -> Iterator[None]:
+        """Switch to kernels that never wait for the host, for a loop over single tokens."""
+        # Flash attention takes no mask of fixed shape: it would copy the cache, and wait, at every token.
+        config = self.decoder(model).config
+        before = config._attn_implementation
+        config._attn_implementation = "eager" if before == "eager" else "sdpa"
+        try:
+            yield
+        finally:
+            config._attn_implementation = before
+
+    def missing_kernels(self) -> list[str]:
+        """Packages that would make this family faster on this machine's GPU, and are not installed."""
+        return []
+
+    @property
+    def experts_per_token(self) -> int:
+        """0 for a dense model."""
+        return 0
+
+    def expert_blocks(self, model: PreTrainedModel) -> dict[str, nn.Module]:
+        """By name, the modules that hold a layer's router and its experts, shared ones included."""
+        return {}
+
+    def routers(self, model: PreTrainedModel) -> list[nn.Module]:
+        """Modules whose first output is `[tokens, experts]` logits."""
+        return []
+
     def skeleton(self) -> Any:
         """The model's modules and shapes, with no memory behind them."""
         with torch.device("meta"):
             return AutoModelForImageTextToText.from_config(copy.deepcopy(self.config))
 
-    def decoder(self, model: Any) -> nn.Module:
+    def decoder(self, model: Any) -> Any:
         return model.get_submodule(self.decoder_module)
 
     def in_tower(self, name: str) -> bool:

@@ -1,5 +1,6 @@
 """Finding, checking and loading checkpoints."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -11,14 +12,19 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from transformers.utils import is_flash_attn_2_available
 
 from open_r1_video.errors import UserError, notify, one_line
+from open_r1_video.models.experts import Qwen3VLMoe, Qwen35Moe
 from open_r1_video.models.family import Family
 from open_r1_video.models.internvl import InternVL
 from open_r1_video.models.qwen import Qwen2VL, Qwen3VL
+from open_r1_video.models.qwen3_5 import Qwen35
 from open_r1_video.models.smolvlm import SmolVLM
 from open_r1_video.old_paths import forward_names
 
 FAMILIES: dict[str, tuple[str, type[Family]]] = {
+    "qwen3_5": ("Qwen3.5", Qwen35),
+    "qwen3_5_moe": ("Qwen3.5-MoE", Qwen35Moe),
     "qwen3_vl": ("Qwen3-VL", Qwen3VL),
+    "qwen3_vl_moe": ("Qwen3-VL-MoE", Qwen3VLMoe),
     "qwen2_5_vl": ("Qwen2.5-VL", Qwen2VL),
     "qwen2_vl": ("Qwen2-VL", Qwen2VL),
     "smolvlm": ("SmolVLM2", SmolVLM),
@@ -52,7 +58,11 @@ def load_family(model: Any, processor: Any = None, *, needs_weights: bool = True
             raise UserError(f"cannot load the processor of the model {name!r}: {one_line(error)}") from error
     if not hasattr(processor, "video_processor") or not processor.chat_template:
         raise UserError(f"the model {name!r} needs its whole processor, with a video processor and a chat template")
-    return FAMILIES[config.model_type][1](config, processor)
+    title, kind = FAMILIES[config.model_type]
+    family = kind(config, processor)
+    if missing := family.missing_kernels():
+        _warn_once(f"{title} runs more slowly on a GPU, and in more memory, without: pip install {' '.join(missing)}")
+    return family
 
 
 def load_model(name: str, dtype: torch.dtype, attention: str) -> Any:
@@ -97,6 +107,11 @@ def supports_bf16(device: torch.device) -> bool:
 
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    notify(f"Warning: {message}")
 
 
 def _load_config(name: str, needs_weights: bool) -> Any:

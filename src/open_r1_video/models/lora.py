@@ -29,14 +29,20 @@ class Update(NamedTuple):
 
 
 def linear_layers(model: Any, family: Family, wanted: list[str] | None, with_tower: bool) -> list[str]:
-    """Full names, as a short one such as `q_proj` would also match inside a frozen tower."""
+    """Full names, as a short one such as `q_proj` would also match inside a frozen tower.
+
+    By default, blocks of experts are left out. Only their shared expert and its gate are linear layers at all.
+    """
     names = [
         name
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear)
         and (name.startswith(family.decoder_module + ".") or (with_tower and family.in_tower(name)))
     ]
-    if not wanted or wanted == ["all-linear"]:
+    if not wanted:
+        blocks = tuple(f"{name}." for name in family.expert_blocks(model))
+        return [name for name in names if not name.startswith(blocks)]
+    if wanted == ["all-linear"]:
         return names
     for target in wanted:
         if not any(f".{name}".endswith(f".{target}") for name in names):
