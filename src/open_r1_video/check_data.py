@@ -3,26 +3,29 @@
 import dataclasses
 import os
 import sys
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 if not __package__:  # run by path: import the package, and keep its modules from hiding others
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from open_r1_video import cli
-from open_r1_video.data.dataset import SampleSet, Skip, load_sources
+from open_r1_video.data.dataset import SampleSet, Skip, Source, load_sources
 from open_r1_video.data.export import plain_row
 from open_r1_video.data.formats.files import write_lines
 from open_r1_video.data.media import checking
+from open_r1_video.data.messages import Media
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.sources import open_sources
 from open_r1_video.errors import UserError, require_at_least, require_positive
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.fields import listed, setting
-from open_r1_video.settings.prompts import DEFAULT_TIMEOUT
+from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE, DEFAULT_TIMEOUT
 from open_r1_video.teacher.sections import render_annotations
 
+_MAPPINGS_SHOWN = 5
 _LOPSIDED = 0.25  # above the share that a letter would have by chance
 
 
@@ -30,6 +33,8 @@ _LOPSIDED = 0.25  # above the share that a letter would have by chance
 class CheckConfig(DataConfig):
     skip_videos: bool = setting(False, "Do not look for the videos at all.")
     export: str | None = setting(None, "Write the usable rows here, in the plain form.")
+    prompt_template: str = setting(DEFAULT_PROMPT_TEMPLATE, "As in training, for the row that is shown.")
+    teacher_context_field: str = setting("teacher_context", "The field that holds a prebuilt context.")
     max_listed: int = setting(200, "Rows named for each kind of problem; 0 is all.")
     num_workers: int = setting(min(os.cpu_count() or 1, 16), "Videos opened at a time.")
     video_timeout: float = setting(DEFAULT_TIMEOUT, "Seconds that the decoder may take on one video.")
@@ -46,7 +51,7 @@ class CheckConfig(DataConfig):
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = CheckConfig(**cli.parse_plain_settings(CheckConfig, argv, __doc__))
-    sources = open_sources(args, args.jsonl_path)
+    sources = open_sources(args, args.jsonl_path, None, args.prompt_template, args.teacher_context_field)
     folders = {rows[0].file: os.path.abspath(reader.locate.base_dir or "") for rows, reader in sources}
     data = load_sources(sources, with_media=False)
     notes = [f"{s.origin}: {m.label!r} is not a time" for s in data.samples for m in s.moments if m.span is None]
@@ -54,6 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     print(f"{data.rows} rows: {len(data)} usable, {len(data.skipped)} unusable")
     print(f"Form: {_tally(sample.form for sample in data.samples)}")
+    print(*describe_reading(data.samples, sources), sep="\n")
     print(*describe_answers(data.samples), sep="\n")
     print(f"With reasoning: {sum(bool(sample.reasoning) for sample in data.samples)}")
     print(f"With grounding: {sum(bool(sample.moments) for sample in data.samples)}")
@@ -97,12 +103,41 @@ def check_media(data: SampleSet, args: CheckConfig, folders: dict[str | None, st
     return [hint for hint in hints if hint]
 
 
+def describe_reading(samples: Sequence[Sample], sources: Sequence[Source]) -> Iterator[str]:
+    """For each source, which field was taken for each part, and its first usable row as the model is shown it."""
+    by_source = defaultdict(list)
+    for sample in samples:
+        by_source[sample.source].append(sample)
+    for _, reader in sources:
+        if not (own := by_source[reader.source]):
+            continue
+        layouts = Counter(reader.named(sample.row).layout for sample in own)
+        mappings = Counter[str]()
+        for layout, count in layouts.items():
+            mappings[layout.describe()] += count
+        for mapping, count in mappings.most_common(_MAPPINGS_SHOWN):
+            yield f"Fields{reader.source and f' of {reader.source}'} ({count} rows): {mapping}"
+        if len(mappings) > _MAPPINGS_SHOWN:
+            yield f"and {len(mappings) - _MAPPINGS_SHOWN} rarer sets of fields"
+        yield f"The model sees {own[0].origin} as:"
+        for turn in own[0].turns:
+            yield textwrap.indent(f"{turn.role}: {_as_text(turn.parts)}", "  | ", lambda line: True)
+        yield f"  Answer: {' | '.join(own[0].references) or 'none'}"
+
+
+def _as_text(parts: Sequence[str | Media]) -> str:
+    def label(media: Media) -> str:
+        source = media.source
+        name = f"{source[0]} and {len(source) - 1} more frames" if isinstance(source, tuple) else source
+        settings = "".join(f" {key}={value:g}" for key, value in media.options.items())
+        return f"[{media.kind} {name if isinstance(name, str) else 'from the row itself'}{settings}]\n"
+
+    return "".join(part if isinstance(part, str) else label(part) for part in parts)
+
+
 def describe_answers(samples: Sequence[Sample]) -> list[str]:
     choices = [sample for sample in samples if sample.answer in sample.options]
-    kinds = (
-        sample.answer if sample.answer in sample.options else "open" if sample.answer else "none" for sample in samples
-    )
-    lines = [f"Answers: {_tally(kinds)}"]
+    lines = [f"Answers: {_tally(map(_kind_of_answer, samples))}"]
     if len(choices) >= 20:
         letter, count = Counter(sample.answer for sample in choices).most_common(1)[0]
         if count / len(choices) > sum(1 / len(sample.options) for sample in choices) / len(choices) + _LOPSIDED:
@@ -110,6 +145,12 @@ def describe_answers(samples: Sequence[Sample]) -> list[str]:
                 f"Warning: always answering {letter} scores {count / len(choices):.0%} on the rows with options."
             )
     return lines
+
+
+def _kind_of_answer(sample: Sample) -> str:
+    if sample.answer in sample.options:
+        return sample.answer
+    return "span" if sample.spans else "open" if sample.answer else "none"
 
 
 def export(samples: Sequence[Sample], args: CheckConfig, folders: dict[str | None, str]) -> None:

@@ -10,16 +10,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from open_r1_video.data.formats.fields import NamedRow
 from open_r1_video.data.formats.files import write_lines
+from open_r1_video.data.formats.nested import inner_rows
 from open_r1_video.data.formats.options import Convention
+from open_r1_video.data.formats.question import Question
 from open_r1_video.data.formats.rows import Row, without_collection
 from open_r1_video.data.media.locator import is_url
 from open_r1_video.data.messages import without_nulls
-from open_r1_video.data.samples import Origin, RowReader, Sample, describe_fields
+from open_r1_video.data.samples import Origin, RowReader, Sample, missing_field
 from open_r1_video.errors import RowError, UserError, one_line
 
 SKIPPED_FILE = "skipped.jsonl"
 ALWAYS_ALLOWED_SKIPS = 3
+_NO_FIELDS = NamedRow()
+
+Source = tuple[Sequence[Row], RowReader]
 
 
 class MissingMediaError(RowError):
@@ -30,7 +36,7 @@ class Skip(NamedTuple):
     origin: Origin
     reason: str
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, object]:
         return {"id": self.origin.id, "file": self.origin.file, "line": self.origin.line, "reason": self.reason}
 
     def __str__(self) -> str:
@@ -83,7 +89,7 @@ def load_samples(rows: Sequence[Row], reader: RowReader, **options: Any) -> Samp
 
 
 def load_sources(
-    sources: Sequence[tuple[Sequence[Row], RowReader]],
+    sources: Sequence[Source],
     *,
     for_grading: bool = False,
     with_context: bool = True,
@@ -99,7 +105,7 @@ def load_sources(
                 if isinstance(sample, RowError):
                     raise sample
                 if for_grading and not sample.answer:
-                    raise RowError(f"no answer to grade against or learn; {describe_fields(sample.row)}")
+                    raise missing_field("no answer to grade against or learn", sample.row)
                 sample = sample if with_context else sample.without_context()
                 for media in sample.all_media() if with_media else ():
                     if isinstance(media.source, str | tuple) and (problem := problem_of(media.kind, media.source)):
@@ -109,9 +115,10 @@ def load_sources(
                 data.skipped.append(Skip(origin, one_line(error)))
                 data.missing_media += isinstance(error, MissingMediaError)
 
-    for remark, count in Counter(remark for sample in data.samples for remark in sample.remarks).items():
-        first = next(sample for sample in data.samples if remark in sample.remarks)
-        data.warnings.append(f"{count} of {len(data)} rows {remark}. The first is {first.origin}.")
+    remarked = [(remark, sample.origin) for sample in data.samples for remark in sample.remarks]
+    first = dict(reversed(remarked))
+    for remark, count in Counter(remark for remark, _ in remarked).items():
+        data.warnings.append(f"{count} of {len(data)} rows {remark}. The first is {first[remark]}.")
     if not for_grading and (bare := [sample for sample in data.samples if not teaches(sample)]):
         found = dict.fromkeys(name for sample in bare for name in without_nulls(sample.row))
         data.warnings.append(
@@ -129,38 +136,37 @@ class UniqueIds:
     def __init__(self) -> None:
         self._uses: dict[str, int] = {}
 
-    def __call__(self, given: Any) -> str | int:
+    def __call__(self, given: object) -> str | int:
         name = int(given) if isinstance(given, float) and given.is_integer() else given
         name = name if isinstance(name, int) else str(name)
         uses = self._uses[str(name)] = self._uses.get(str(name), 0) + 1
         return name if uses == 1 else self(f"{name}#{uses}")
 
 
-def _read(
-    sources: Sequence[tuple[Sequence[Row], RowReader]], warnings: list[str]
-) -> Iterator[tuple[Origin, Sample | RowError]]:
+class _Draft(NamedTuple):
+    """A question whose answer is not settled yet, or why its row gives none."""
+
+    place: int
+    value: Any  # the row, or one of the rows inside it
+    named: NamedRow
+    question: Question | RowError
+
+
+def _read(sources: Sequence[Source], warnings: list[str]) -> Iterator[tuple[Origin, Sample | RowError]]:
     """Two passes over each file, as an answer's meaning can depend on the other rows."""
     unique, numbers = UniqueIds(), itertools.count()
     for rows, reader in sources:
-        convention, drafts, ids = Convention(reader.answer_format), deque[tuple[int, Any, Any]](), set[str]()
+        convention, drafts = Convention(reader.answer_format), deque[_Draft]()
         for place, row in enumerate(rows):
-            named, questions = {}, list[Any]()
-            try:
-                named = reader.named(row.value)
-                questions = reader.questions(named, row.value)
-            except RowError as error:
-                questions = [error.with_traceback(None)]
-            ids.add(str(named.get("id")))
-            for question in questions:
-                drafts.append((place, question, named))
-                if not isinstance(question, RowError) and question.readings:
-                    convention.seen[tuple(question.readings)] += 1
+            _add_drafts(drafts, place, row.value, reader)
+        convention.seen.update(tuple(q.readings) for _, _, _, q in drafts if type(q) is Question and q.readings)
+        ids = {str(draft.named["id"]) for draft in drafts if "id" in draft.named}
         while drafts:
-            place, question, named = drafts.popleft()
-            value, file, line = rows[place]
+            place, value, named, question = drafts.popleft()
+            _, file, line = rows[place]
             # A row without an id goes by its place, but never takes another row's id.
             name = named["id"] if "id" in named else f"row {place}" if str(place) in ids else place
-            origin = Origin(next(numbers), unique(name), file, line)
+            origin = Origin(next(numbers), unique(name), file, line, reader.source)
             try:
                 if isinstance(question, RowError):
                     raise question
@@ -174,6 +180,20 @@ def _read(
                 f"The answers in {rows[0].file or 'the data'} are indexes, and none shows whether they count from 0 or "
                 "1. They are read from 0; --answer_format index1 reads them from 1."
             )
+
+
+def _add_drafts(drafts: deque[_Draft], place: int, value: Any, reader: RowReader) -> None:
+    named = _NO_FIELDS
+    try:
+        named = reader.named(value)
+        if not named.layout.has_question and (inner := inner_rows(value, reader.fields)):
+            for each in inner:
+                _add_drafts(drafts, place, each, reader)
+        else:
+            for question in reader.questions(named, value):
+                drafts.append(_Draft(place, value, named, question))
+    except RowError as error:
+        drafts.append(_Draft(place, value, named, error.with_traceback(None)))
 
 
 def _media_problem(kind: str, source: str | tuple[str, ...]) -> str:

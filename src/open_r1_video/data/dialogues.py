@@ -9,10 +9,12 @@ from open_r1_video.data.samples import Sample
 
 def target(sample: Sample, with_reasoning: bool) -> str:
     """In tags if the row has them or the prompt asks for them, and otherwise as the row has it."""
-    asked = any("<answer>" in part for turn in sample.turns for part in turn.parts if isinstance(part, str))
-    if not (asked or sample.reasoning or sample.reply is None):
+    prompt = "".join(part for turn in sample.turns for part in turn.parts if isinstance(part, str))
+    if not ("<answer>" in prompt or "<time_range>" in prompt or sample.reasoning or sample.reply is None):
         return sample.reply or sample.answer
     thought = f"<think>\n{sample.reasoning}\n</think>\n" if sample.reasoning and with_reasoning else ""
+    if sample.spans and sample.options and "<time_range>" in prompt:
+        thought += "<time_range>{:g}, {:g}</time_range>\n".format(*sample.spans[0])
     return f"{thought}<answer>\n{sample.answer}\n</answer>"
 
 

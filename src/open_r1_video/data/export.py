@@ -1,21 +1,28 @@
 """Samples in one plain form, which reads back as the same samples."""
 
 import base64
+import io
 import os
 from collections.abc import Sequence
 from typing import Any
 
+from PIL import Image
+
+from open_r1_video.data.context import Context
 from open_r1_video.data.media.locator import is_url
 from open_r1_video.data.messages import Media, Turn, content_items, media_in
 from open_r1_video.data.samples import Sample
-from open_r1_video.data.text import extract_question_and_options
+from open_r1_video.data.text import complete_answer, extract_question_and_options
 
 
 def plain_row(sample: Sample, folder: str | None, context_parts: Sequence[str | Media]) -> dict[str, Any]:
     """Paths inside `folder` are written relative to it. Fields beyond the first seven appear only where needed."""
 
-    def source_of(media: Media) -> Any:
-        source: Any = media.source
+    def source_of(media: Media) -> str | list[str]:
+        source = media.source
+        if isinstance(source, Image.Image):
+            source.save(buffer := io.BytesIO(), "PNG")
+            source = buffer.getvalue()
         if isinstance(source, bytes):
             return "data:image;base64," + base64.b64encode(source).decode()
         return [shortened(path) for path in source] if isinstance(source, tuple) else shortened(source)
@@ -24,11 +31,11 @@ def plain_row(sample: Sample, folder: str | None, context_parts: Sequence[str | 
         inside = folder and not is_url(path) and path.startswith(os.path.join(os.path.abspath(folder), ""))
         return os.path.relpath(path, folder) if inside else path
 
-    def sources(kind: str) -> Any:
+    def sources(kind: str) -> object:
         found = [source_of(media) for media in media_in(sample.turns) if media.kind == kind]
         return found[0] if len(found) == 1 else found or None
 
-    def items(parts: Any) -> list[dict[str, Any]]:
+    def items(parts: Sequence[str | Media]) -> list[dict[str, Any]]:
         pairs = zip(parts, content_items(parts), strict=True)
         return [item if isinstance(part, str) else {**item, part.kind: source_of(part)} for part, item in pairs]
 
@@ -37,16 +44,20 @@ def plain_row(sample: Sample, folder: str | None, context_parts: Sequence[str | 
 
     asked = sample.question or "\n".join(part for part in sample.turns[-1].parts if isinstance(part, str))
     listed = "".join(f"\n{letter}. {option}" for letter, option in sample.options.items())
+    asked = asked if sample.question else asked.strip()
     if listed:
         asked = asked.removesuffix(listed) if asked.endswith(listed) else extract_question_and_options(asked)[0]
     bounds = sample.video.options if sample.video else {}
     context = sample.context
-    is_given = context.prebuilt or context.frames or (sample.form == "prebuilt prompt" and not sample.moments)
+    is_given = context.prebuilt or context.frames or (not sample.question and not _is_from_annotations(sample))
     extras = {
         "image": sources("image"),
         "data_type": not any(media_in(sample.turns)) and "text",  # or the null video would pass for a lost one
         "start": bounds.get("video_start"),
         "end": bounds.get("video_end"),
+        "fps": bounds.get("sample_fps"),
+        "spans": sample.options and [list(span) for span in sample.spans],
+        "duration": sample.duration,
         "problem_type": sample.problem_type,
         "category": sample.category if sample.category != sample.problem_type else None,
         "system": sample.question and sample.turns[0].role == "system" and sample.turns[0].parts[0],
@@ -58,9 +69,22 @@ def plain_row(sample: Sample, folder: str | None, context_parts: Sequence[str | 
         "video": sources("video"),
         "question": asked,
         "options": dict(sample.options),
-        "answer": sample.answer,
+        "answer": _answer(sample),
         "reasoning": sample.reasoning,
         "temporal_grounding": {moment.label: moment.description for moment in sample.moments},
         **{name: value for name, value in extras.items() if value},
         **({"teacher_context": items(context_parts)} if is_given and not sample.teacher_turns else {}),
     }
+
+
+def _answer(sample: Sample) -> object:
+    """A span is a pair of numbers. Several spans or references are a list."""
+    if sample.spans and not sample.options:
+        return list(sample.spans[0]) if len(sample.spans) == 1 else [list(span) for span in sample.spans]
+    return list(sample.references) if len(sample.references) > 1 else sample.answer
+
+
+def _is_from_annotations(sample: Sample) -> bool:
+    """Whether reading the exported answer, reasoning and grounding gives the sample's context again."""
+    answer = complete_answer(sample.answer, sample.options)
+    return bool(sample.moments or sample.spans) or sample.context == Context((), answer, "", sample.reasoning)

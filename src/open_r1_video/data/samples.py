@@ -6,26 +6,44 @@ from typing import Any, NamedTuple
 
 from open_r1_video.data import text
 from open_r1_video.data.context import Context, Moment, Span, list_moments, read_moments, spans_of
-from open_r1_video.data.formats.fields import Fields, plain_name
-from open_r1_video.data.formats.forms import MARK, Question, read_questions
-from open_r1_video.data.formats.options import Convention, readings
+from open_r1_video.data.formats.answers import GROUNDING, add_prompts_answer, problem_type
+from open_r1_video.data.formats.conflicts import choose_prompt_or_question, disagreements
+from open_r1_video.data.formats.fields import Fields, NamedRow, plain_name
+from open_r1_video.data.formats.forms import read_questions
+from open_r1_video.data.formats.options import Convention
+from open_r1_video.data.formats.question import Question
+from open_r1_video.data.formats.row_media import seems_to_name_media
+from open_r1_video.data.formats.spans import read_duration, require_spans
 from open_r1_video.data.formats.tables import unpack
-from open_r1_video.data.media.locator import Locator, is_video
-from open_r1_video.data.messages import Media, Turn, media_fields, media_in, parse_content, parse_prompt, without_nulls
+from open_r1_video.data.media.locator import Locator
+from open_r1_video.data.messages import (
+    MARK,
+    Media,
+    Turn,
+    media_fields,
+    media_in,
+    parse_content,
+    parse_prompt,
+    without_nulls,
+)
 from open_r1_video.errors import MissingField, RowError
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
+from open_r1_video.tasks.grading import task_of
+from open_r1_video.tasks.grounding import format_spans
 from open_r1_video.tasks.task import Problem
 
+_NO_CONTEXT = Context[Media]()
 _SECTIONS = ("answer", "temporal_text", "temporal_frames", "reasoning")
 _PREBUILT = ("text", "image", "video", "images", "videos")
 
 
 class Origin(NamedTuple):
-    number: int  # the question's index in the data, which seeds its rollouts
+    number: int  # tells the samples of a run apart, also the repeats of one row, and seeds their rollouts
     id: Any
     file: str | None
     line: int
+    source: str = ""  # the name of its file or dataset, where there are several
 
     def __str__(self) -> str:
         return f"{self.file}, line {self.line} (id {self.id})" if self.file else f"row {self.line} (id {self.id})"
@@ -53,19 +71,22 @@ class Sample:
     references: tuple[str, ...] = ()  # every accepted answer; `answer` is the first
     spans: tuple[Span, ...] = ()  # where the answer is in the video, in seconds: the truth for temporal grounding
     duration: float | None = None  # the video's length in seconds, where the row gives it
-    source: str = ""  # the name of its file or dataset in a mixture
+
+    @property
+    def source(self) -> str:
+        return self.origin.source
 
     @property
     def problem(self) -> Problem:
         """What a task needs to grade a reply."""
-        question = self.question or "\n".join(part for part in self.turns[-1].parts if isinstance(part, str))
+        question = self.question or (_words(self.turns[-1]) if self.turns else "")
         return Problem(
             self.answer, self.options, self.problem_type, self.references, self.spans, question, self.duration, self.row
         )
 
     @property
     def has_context(self) -> bool:
-        return bool(self.context != Context() or self.key_spans or self.teacher_turns)
+        return bool(self.context != _NO_CONTEXT or self.key_spans or self.teacher_turns)
 
     @property
     def video(self) -> Media | None:
@@ -82,7 +103,7 @@ class Sample:
 
 
 class RowReader:
-    """Decides each row's form by itself, so one file may mix forms."""
+    """Makes samples of one source's rows. The form goes by a row's set of fields, so one file may mix forms."""
 
     def __init__(
         self,
@@ -93,6 +114,7 @@ class RowReader:
         *,
         fields: Fields | None = None,
         answer_format: str = "auto",
+        source: str = "",
     ) -> None:
         self.locate = base_dir if isinstance(base_dir, Locator) else Locator(base_dir)
         self.config = config or TeacherContextConfig()
@@ -100,9 +122,10 @@ class RowReader:
         self.context_field = context_field
         self.fields = fields or Fields({})
         self.answer_format = answer_format
+        self.source = source
         self._context_key = plain_name(context_field)
 
-    def __call__(self, row: Any, origin: Origin) -> Sample:
+    def __call__(self, row: Mapping[str, Any], origin: Origin) -> Sample:
         """A row's first question, by itself. `load_samples` reads them all, in the light of the whole file."""
         named = self.named(row)
         question = self.questions(named, row)[0]
@@ -110,64 +133,80 @@ class RowReader:
             question.answer = Convention(self.answer_format).choose(question.answer, question.readings)
         return self.sample(question, named, row, origin)
 
-    def named(self, row: Any) -> dict[str, Any]:
+    def named(self, row: object) -> NamedRow:
         if not isinstance(row, (dict, Mapping)):
             raise row if isinstance(row, RowError) else RowError(f"a row must be an object, not {type(row).__name__}")
         return self.fields(row)
 
-    def questions(self, named: Mapping[str, Any], row: Mapping[str, Any]) -> list[Question]:
+    def questions(self, named: NamedRow, row: Mapping[str, Any]) -> list[Question]:
+        remarks = choose_prompt_or_question(named) if "prompt" in named and "question" in named else ()
         try:
             questions = read_questions(named, self.locate)
         except MissingField as error:
-            raise RowError(f"{error}; {describe_fields(row)}; --field_map gives other names") from None
+            raise missing_field(str(error), row) from None
+        if named.layout.conflicts:
+            remarks += disagreements(named.layout, row, questions[0].options)
+        questions[0].remarks += remarks
         return questions[:1] if named.get("prompt") else questions
 
-    def sample(self, question: Question, named: Mapping[str, Any], row: Mapping[str, Any], origin: Origin) -> Sample:
+    def sample(self, question: Question, named: NamedRow, row: Mapping[str, Any], origin: Origin) -> Sample:
         """`question.answer` is settled by now."""
-        grounding, config = named.get("temporal_grounding"), self.config
-        moments = read_moments(unpack(grounding)) if grounding else ()
-        is_prebuilt = named.get("prompt") and (question.form != "plain" or "question" in named)
-        turns = (
-            parse_prompt(unpack(named["prompt"]), question.media, self.locate) if is_prebuilt else self._ask(question)
-        )
-        sample = Sample(
-            origin,
-            turns,
-            answer=question.answer,
-            options=question.options,
-            row=row,
-            form=question.form,
-            reply=question.reply,
-        )
-        sample.question, sample.reasoning, sample.moments = (
-            "" if is_prebuilt else question.text,
-            question.reasoning,
-            moments,
-        )
-        sample.problem_type = str(named.get("problem_type", "")).strip().lower()
-        sample.category = str(named.get("category", sample.problem_type)).strip()
-        given = named.get(self._context_key)
+        is_chat = bool(named.get("conversations") or named.get("messages"))
+        # A `prompt` beside options, with no `question`, is only the question's text.
+        is_prebuilt = bool(named.get("prompt")) and (is_chat or "question" in named or not question.text)
+        given_context = named.get(self._context_key)
+        sample = Sample(origin, (), row=row, form=question.form, reply=question.reply)
         if is_prebuilt:
-            self._find_answer(sample, named.get("answer"), given)
-        sample.references = (sample.answer,) if sample.answer else ()
-        if named.get("conversations") or moments or (given is None and question.form != "prebuilt prompt"):
-            sample.context = self.annotated_context(sample.answer, sample.options, moments, question.reasoning)
-            if config.include_temporal_video and sample.video:
-                sample.key_spans = spans_of(moments, config)
-        elif given is not None:
-            sample.context = self._prebuilt_context(unpack(given))
-        elif named.get("teacher_prompt"):
-            shown = question.media or list(media_in(turns))
-            sample.teacher_turns = parse_prompt(unpack(named["teacher_prompt"]), shown, self.locate)
+            try:
+                sample.turns = parse_prompt(unpack(named["prompt"]), question.media, self.locate)
+            except MissingField as error:
+                raise missing_field(str(error), row) from None
+            add_prompts_answer(question, _words(sample.turns[-1]), named, unpack(given_context))
+        else:
+            sample.question = question.text
+        _add_annotations(sample, question, named)
 
-        if not question.media and not any(media_in(turns)):
-            is_text = is_prebuilt or named.get("data_type") == "text"
-            if not is_text and (moments or _expects_media(row, self.fields)):
-                raise RowError(f"the question is about a video, but the row has no `video`; {describe_fields(row)}")
-            sample.remarks += ("have no video or image, and are read as text alone",)
-        if any(moment.span is None for moment in moments):
-            sample.remarks += ("have a key moment whose time cannot be read; it is listed last and gets no frames",)
+        asked, shown_answer = question.text, sample.answer
+        if sample.spans:
+            problem = sample.problem
+            task = task_of(problem)
+            # A conversation has its own instructions.
+            asked = asked if is_chat else task.question(problem)
+            shown_answer = text.complete_answer(shown_answer, sample.options)
+            shown_answer = task.teacher_answer(problem._replace(answer=shown_answer))
+        if not is_prebuilt:
+            sample.turns = self._ask(question, asked)
+
+        is_annotated = named.get("conversations") or sample.moments
+        if not is_annotated and given_context is not None:
+            sample.context = self._prebuilt_context(unpack(given_context))
+        elif not is_annotated and is_prebuilt and named.get("teacher_prompt"):
+            shown = question.media or list(media_in(sample.turns))
+            sample.teacher_turns = parse_prompt(unpack(named["teacher_prompt"]), shown, self.locate)
+        else:
+            sample.context = self.annotated_context(shown_answer, sample.options, sample.moments, sample.reasoning)
+            if self.config.include_temporal_video and sample.video:
+                sample.key_spans = spans_of(sample.moments, self.config)
+
+        if not question.media and not any(media_in(sample.turns)):
+            self._require_text_row(sample, named, is_prebuilt)
+        elif sample.problem_type == GROUNDING and sample.spans and sample.video:
+            _require_spans_in_clip(sample.spans, sample.video)
         return sample
+
+    def _require_text_row(self, sample: Sample, named: NamedRow, is_prebuilt: bool) -> None:
+        """Refuse a row without media that should have some. Answering it blind would give a wrong score."""
+        if str(named.get("data_type")).strip().lower() != "text":
+            is_plain = "question" in named and not is_prebuilt
+            name = seems_to_name_media(sample.row, self.fields, self._context_key, is_plain)
+            if name and sample.row[name] is not None:
+                raise RowError(
+                    f"the row has no `video`; {describe_fields(sample.row)}; if `{name}` names it, give --field_map "
+                    f"video={name} or video_id={name}, and if the row is text alone, set its `data_type` to text"
+                )
+            if name or (not is_prebuilt and (sample.moments or "spans" in named)):
+                raise missing_field("the question is about a video, but the row has no `video`", sample.row)
+        sample.remarks += ("have no video or image, and are read as text alone",)
 
     def annotated_context(
         self, answer: str, options: Mapping[str, str], moments: Sequence[Moment], reasoning: str
@@ -181,28 +220,19 @@ class RowReader:
             reasoning if config.include_reasoning else "",
         )
 
-    def _ask(self, question: Question) -> tuple[Turn[Media], ...]:
+    def _ask(self, question: Question, asked: str) -> tuple[Turn[Media], ...]:
         """Media comes first, unless there is one mark in the text for each of several."""
-        pieces = MARK.split(question.text)[::2] if len(question.media) > 1 else []
+        pieces = MARK.split(asked)[::2] if len(question.media) > 1 else []
         parts: tuple[str | Media, ...]
         if pieces and len(pieces) == len(question.media) + 1:
             before, _, after = self.prompt_template.partition("{question}")
             between = (part for pair in zip(question.media, pieces[1:], strict=True) for part in pair)
             parts = tuple(part for part in (before, pieces[0], *between, after) if part)
         else:
-            parts = (*question.media, self.prompt_template.replace("{question}", question.text))
+            parts = (*question.media, self.prompt_template.replace("{question}", asked))
         return (Turn("system", (question.system,)), Turn("user", parts)) if question.system else (Turn("user", parts),)
 
-    def _find_answer(self, sample: Sample, answer: Any, context: Any) -> None:
-        """For grading a prebuilt prompt."""
-        asked = "\n".join(part for part in sample.turns[-1].parts if isinstance(part, str))
-        sample.options = sample.options or text.extract_question_and_options(asked)[1]
-        given = sample.answer, answer, context.get("answer") if isinstance(context, Mapping) else None
-        said = next((str(value) for value in given if isinstance(value, str | int | float) and value != ""), "")
-        said = text.split_reply(said).answer
-        sample.answer = next(iter(readings(said, sample.options, with_indexes=False).values()), said)
-
-    def _prebuilt_context(self, value: Any) -> Context[Media]:
+    def _prebuilt_context(self, value: object) -> Context[Media]:
         if isinstance(value, str):
             value = {"text": value}
         if isinstance(value, list | tuple):
@@ -245,8 +275,33 @@ def describe_fields(row: Mapping[str, Any]) -> str:
     return f"its fields are {', '.join(map(str, without_nulls(row))) or 'all empty'}"
 
 
-def _expects_media(row: Mapping[str, Any], fields: Fields) -> bool:
-    """Whether a row has an empty cell for its video, or names one in a field that we do not know."""
-    if any(value is None and plain_name(name) in ("video", "path", "video_id") for name, value in row.items()):
-        return "image" not in map(plain_name, row) and "question" in fields(row)
-    return any(isinstance(value, str) and is_video(value) for name, value in row.items() if not fields.knows(name))
+def missing_field(problem: str, row: Mapping[str, Any]) -> RowError:
+    return RowError(f"{problem}; {describe_fields(row)}; --field_map gives other names")
+
+
+def _add_annotations(sample: Sample, question: Question, named: NamedRow) -> None:
+    sample.answer, sample.options, sample.reasoning = question.answer, question.options, question.reasoning
+    sample.references = (question.answer, *question.other_answers) if question.answer else ()
+    sample.spans, sample.remarks = question.spans, question.remarks
+    if question.options and (evidence := named.get("spans")):  # NExT-GQA's
+        sample.spans = require_spans(evidence, "its span")
+    if "duration" in named:
+        sample.duration = read_duration(named["duration"])
+    sample.problem_type = GROUNDING if question.spans else problem_type(named)
+    sample.category = str(named["category"]).strip() if "category" in named else sample.problem_type
+    if grounding := named.get("temporal_grounding"):
+        sample.moments = read_moments(unpack(grounding))
+        if any(moment.span is None for moment in sample.moments):
+            sample.remarks += ("have a key moment whose time cannot be read; it is listed last and gets no frames",)
+
+
+def _require_spans_in_clip(spans: Sequence[Span], video: Media) -> None:
+    start, end = video.options.get("video_start", 0), video.options.get("video_end", float("inf"))
+    if not any(first < end and last > start for first, last in spans):
+        raise RowError(
+            f"its span {format_spans(spans)} lies outside its `start` and `end`; all are on the whole video's clock"
+        )
+
+
+def _words(turn: Turn[Media]) -> str:
+    return "\n".join(part for part in turn.parts if isinstance(part, str))

@@ -1,11 +1,11 @@
 """From a command's settings to its files' rows, each with the reader that understands them."""
 
 import os
-from collections.abc import Sequence
+from pathlib import Path
 
+from open_r1_video.data.dataset import Source
 from open_r1_video.data.formats.fields import Fields, parse_field_map
 from open_r1_video.data.formats.files import read_rows
-from open_r1_video.data.formats.rows import Row
 from open_r1_video.data.media.locator import Locator
 from open_r1_video.data.samples import RowReader
 from open_r1_video.errors import UserError
@@ -14,8 +14,6 @@ from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.fields import listed
 from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
-
-Source = tuple[Sequence[Row], RowReader]
 
 
 def open_sources(
@@ -30,11 +28,21 @@ def open_sources(
     if len(folders) > 1 and len(folders) != len(paths):
         raise UserError(f"--video_base_dir names {len(folders)} folders for {len(paths)} files; give one, or one each")
     sources: list[Source] = []
+    names = source_names(paths)
     for at, path in enumerate(paths):
         folder = media_folder(folders[at % len(folders)] if folders else None, path)
         reader = make_reader(config, folder, context, prompt_template, context_field)
+        reader.source = names[at]
         sources.append((read_rows(path, config.encoding, reader.fields.knows), reader))
     return sources
+
+
+def source_names(paths: list[str]) -> list[str]:
+    """For metrics: the files' own names where those differ. A lone file needs none."""
+    stems = [Path(path).stem for path in paths]
+    if len(paths) == 1:
+        return [""]
+    return stems if len(set(stems)) == len(stems) else [f"{stem}_{at}" for at, stem in enumerate(stems, 1)]
 
 
 def make_reader(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from open_r1_video.data.formats import tables
-from open_r1_video.data.formats.fields import Fields
+from open_r1_video.data.formats.fields import VIDEO_PARTS, Fields
 from open_r1_video.data.formats.nextqa import complete_nextqa
 from open_r1_video.data.formats.rows import MAX_NESTING, Row, number_rows, too_deep, too_long, without_collection
 from open_r1_video.errors import RowError, UserError, notify, one_line
@@ -17,6 +17,9 @@ _SPACE = re.compile(r"\s*")
 # Not strict: people paste tabs and line breaks into strings. pandas writes a missing value as NaN.
 _DECODER = json.JSONDecoder(strict=False, parse_constant=lambda name: None)
 _IS_FIELD = Fields({}).knows
+_PART_OF = Fields({}).part
+_ROW_PARTS = {"question", "answer", "conversations", "messages", "prompt", "image", *VIDEO_PARTS}
+_CHARADES_LINE = re.compile(r"\s*(\S+)\s+(-?[\d.]+)\s+(-?[\d.]+)\s*##(.*)")
 _WRAPPERS = ("data", "rows", "items", "annotations", "questions", "examples", "samples")
 # What Windows and spreadsheets write by default in Western, Chinese, Japanese, Korean and Cyrillic settings.
 _LEGACY_ENCODINGS = ["cp1252", "gb18030", "cp932", "cp949", "cp950", "cp1251"]
@@ -24,7 +27,7 @@ _LEGACY_ENCODINGS = ["cp1252", "gb18030", "cp932", "cp949", "cp950", "cp1251"]
 
 @without_collection()
 def read_rows(path: str | Path, encoding: str | None = None, is_field: Callable[[str], bool] = _IS_FIELD) -> list[Row]:
-    """Read JSON, JSON Lines, CSV or Parquet, whatever the file's extension."""
+    """Read JSON, JSON Lines, CSV, Parquet or Charades-STA's text, whatever the file's extension."""
     try:
         with open(path, "rb") as file:
             start = file.read(4)
@@ -37,6 +40,8 @@ def read_rows(path: str | Path, encoding: str | None = None, is_field: Callable[
         rows = tables.read_parquet(str(path))
     elif re.match(r"\s*(?:\Z|\{|\[\s*(?:[\[\]{]|\Z))", text) or str(path).lower().endswith((".json", ".jsonl")):
         rows = _read_json(text, str(path))
+    elif any(_CHARADES_LINE.match(line) for line in text[:2000].split("\n")[:10]):
+        rows = _read_charades(text, str(path))
     else:
         rows = tables.read_csv(text, str(path), is_field)
     if not rows:
@@ -57,31 +62,47 @@ def _read_json(text: str, path: str) -> list[Row]:
     return [Row(value, path, line) for line, value in numbered]
 
 
-def _unwrapped(text: str) -> list[Any]:
-    """The rows of a file that is one object: {"data": [rows]} or {id: row}."""
+def _read_charades(text: str, path: str) -> list[Row]:
+    rows = []
+    for number, line in enumerate(text.split("\n"), 1):
+        if match := _CHARADES_LINE.fullmatch(line):
+            video, start, end, caption = match.groups()
+            rows.append(Row({"video_id": video, "timestamp": [start, end], "caption": caption}, path, number))
+        elif line.strip() and not line.lstrip().startswith("#"):
+            rows.append(Row(RowError("it is not `VIDEO START END##sentence`, as the other lines are"), path, number))
+    return rows
+
+
+def _unwrapped(text: str) -> list[object]:
+    """The rows of a file that is one object: {"data": [rows]}, {id: row} or {video: [rows]}."""
     try:
         whole = _DECODER.decode(text)
     except (ValueError, RecursionError):
         return []
-    if any(map(_IS_FIELD, whole.keys() - {"type", "task"})):
+    if not _ROW_PARTS.isdisjoint(map(_PART_OF, whole)):
         return []
     if wrapper := next((key for key in whole if key.lower() in _WRAPPERS and isinstance(whole[key], list)), None):
         return list(whole[wrapper])
+    if whole and all(isinstance(rows, list) and all(isinstance(row, dict) for row in rows) for rows in whole.values()):
+        return [{"id": key, "questions": rows} for key, rows in whole.items() if rows]
     keyed = all(isinstance(value, dict) for value in whole.values())
     return [{"id": key, **value} for key, value in whole.items()] if keyed else []
 
 
-def read_hub_rows(name: str, split: str) -> list[Row]:
+def read_hub_rows(name: str, split: str, config: str | None = None, revision: str | None = None) -> list[Row]:
     import datasets
 
     try:
-        dataset = datasets.load_dataset(name, split=split)
+        dataset = datasets.load_dataset(name, config, split=split, revision=revision)
+        for column, feature in dataset.features.items():
+            if isinstance(feature, datasets.Video):  # we decode videos ourselves, from their paths
+                dataset = dataset.cast_column(column, datasets.Video(decode=False))
     except Exception as error:
-        raise UserError(f"cannot load --dataset_name {name}: {one_line(error)}") from error
+        raise UserError(f"cannot load the dataset {name}: {one_line(error)}") from error
     return number_rows(dataset, name)
 
 
-def write_lines(path: Path, records: Iterable[Mapping[str, Any]], mode: str = "w") -> None:
+def write_lines(path: Path, records: Iterable[Mapping[str, object]], mode: str = "w") -> None:
     # backslashreplace keeps a lone surrogate from a user's row as its JSON escape.
     with path.open(mode, encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
@@ -119,12 +140,12 @@ def _decode(data: bytes, encoding: str | None, path: str | Path) -> str:
     return re.sub(r"\r\n?", "\n", text).replace("\n\ufeff", "\n").removeprefix("\ufeff").rstrip("\x1a")
 
 
-def _within_limits(value: Any, source: str) -> Any:
+def _within_limits(value: object, source: str) -> object:
     may_be_deep = source.count("{") + source.count("[") > MAX_NESTING
     return too_long(len(source)) or (may_be_deep and too_deep(value)) or value
 
 
-def _values(text: str) -> Iterator[tuple[int, Any]]:
+def _values(text: str) -> Iterator[tuple[int, object]]:
     """Each top-level object, or each element of a top-level array, with the line it starts on."""
     position, counted, line, in_array = 0, 0, 1, False
     while (position := _skip_space(text, position)) < len(text):
@@ -145,7 +166,7 @@ def _skip_space(text: str, position: int) -> int:
     return match.end() if match else position
 
 
-def _lines(text: str) -> Iterator[tuple[int, Any]]:
+def _lines(text: str) -> Iterator[tuple[int, object]]:
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             try:

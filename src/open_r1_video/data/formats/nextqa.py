@@ -29,7 +29,8 @@ def complete_nextqa(rows: list[Row], path: Path) -> list[Row]:
         try:
             found = spans.get(clip, {}).get("location", {}).get(question, [])
             if found:
-                value["temporal_grounding"] = {f"{max(start, 0):g}-{end:g} s": _SEEN for start, end in found}
+                value["temporal_grounding"] = {f"{max(0, start):g}-{end:g} s": _SEEN for start, end in found}
+                value["spans"], value["duration"] = found, spans[clip].get("duration")
         except (AttributeError, TypeError, ValueError):
             raise UserError(f"gsub*.json in {path.parent} has no [start, end] spans for {clip}, {question}") from None
     return rows

@@ -11,19 +11,22 @@ from open_r1_video.data.formats.fields import OPTION_COLUMN, plain_name
 from open_r1_video.data.formats.tables import unpack
 from open_r1_video.data.text import extract_question_and_options
 from open_r1_video.errors import RowError
-from open_r1_video.tasks.replies import normalize
+from open_r1_video.tasks.choice import chosen_option
+from open_r1_video.tasks.replies import LEAD_IN, normalize
 
 LETTERS = string.ascii_uppercase
 READINGS = {"letter": "a letter", "text": "an option's text", "index0": "an index from 0", "index1": "an index from 1"}
+_WORD = "(?:option|choice|caption|sentence)"
 _LABEL = re.compile(
-    r"(?:option\s+)?(?:[(（\[【]([a-z]|\d\d?)[)）\]】][.:]?|([a-z])(?:[):．：、）]|\.(?![a-z]\.)|\s[-–]\s)|(\d\d?)[.)]\s)\s*",
+    rf"(?:{_WORD}\s+)?(?:[(（\[【]([a-z]|\d\d?)[)）\]】][.:]?|([a-z])(?:[):．：、）]|\.(?![a-z]\.)|\s[-–]\s)"
+    rf"|(\d\d?)[.)]\s)\s*|{_WORD}\s*(\d\d?)[:：]\s*",
     re.I,
 )
-_BARE = re.compile(r"(?:option\s*)?[(（\[【]?([a-z])[)）\]】]?[.。:]?", re.I)
+_BARE = re.compile(rf"(?:{_WORD}\s*)?[(（\[【]?([a-z])[)）\]】]?[.。:]?|{_WORD}\s*([1-9]\d?)[.:]?", re.I)
 _WHOLE_NUMBER = re.compile(r"(\d{1,3})(?:[.,]0+)?")
 
 
-def as_text(value: Any, what: str) -> str:
+def as_text(value: object, what: str) -> str:
     if isinstance(value, str):
         return value.strip()
     if isinstance(value, int | float):
@@ -41,7 +44,7 @@ def read_options(row: Mapping[str, Any]) -> dict[str, str]:
     elif isinstance(given, dict):
         given = _in_order({plain_name(key).strip("().:"): value for key, value in given.items() if value is not None})
     elif not given or isinstance(given, str):
-        given = [row.get(name) for name in _columns(tuple(row))]
+        given = [row.get(name) for name in option_columns(tuple(row))]
     if not isinstance(given, list | tuple):
         raise RowError(f"`options` must be a list or an object, not {type(given).__name__}")
     texts = [v.strip() if type(v) is str else "" if v is None else as_text(v, "an option") for v in given]
@@ -51,8 +54,8 @@ def read_options(row: Mapping[str, Any]) -> dict[str, str]:
         raise RowError(f"it has {len(texts)} options, and the limit is {len(LETTERS)}")
     if "" in texts:
         raise RowError(f"its option {LETTERS[texts.index('')]} is empty")
-    texts = _without_labels(texts) or texts
-    texts = _without_labels(texts) or texts  # they may be lettered twice
+    if bare := _without_labels(texts):
+        texts = _without_labels(bare, in_order=True) or bare  # they may be lettered twice
     return dict(zip(LETTERS, texts, strict=False))
 
 
@@ -62,8 +65,8 @@ def readings(answer: str, options: Mapping[str, str], with_indexes: bool = True)
         return {"letter": answer}
     found, plain = {}, normalize(answer)
     bare = _BARE.fullmatch(answer.strip("* "))
-    if bare and bare[1].upper() in options:
-        found["letter"] = bare[1].upper()
+    if bare and _letter(bare, "1") in options:
+        found["letter"] = _letter(bare, "1")
     same = [letter for letter, text in options.items() if text == answer]
     number = _WHOLE_NUMBER.fullmatch(answer)
     if same := same or [
@@ -83,6 +86,8 @@ def readings(answer: str, options: Mapping[str, str], with_indexes: bool = True)
             raise RowError(f"its answer {answer!r} has the letter of one option and the text of option {named[0]}")
         if letter in options:
             found["letter"] = letter
+    if not found and LEAD_IN.search(answer) and (chosen := chosen_option(answer, options)):  # "The answer is B."
+        found["letter"] = chosen
     return found
 
 
@@ -93,17 +98,18 @@ class Convention:
         self.forced = forced
         self.seen: Counter[tuple[str, ...]] = Counter()
         self.assumed_from_zero = False
-        self._left: dict[tuple[str, ...], list[str]] = {}  # of each set of readings, once all rows are seen
+        self._unbeaten: dict[tuple[str, ...], list[str]] = {}  # for each set of readings, once all rows are seen
 
     def choose(self, answer: str, found: Mapping[str, str]) -> str:
         if self.forced != "auto":
             if self.forced not in found:
                 raise RowError(f"its answer {answer!r} is not {READINGS[self.forced]}, as --answer_format says")
             return found[self.forced]
-        names = tuple(found)
-        if names not in self._left:
-            self._left[names] = [name for name in names if not any(self._beats(other, name) for other in names)]
-        left = self._left[names]
+        if len(names := tuple(found)) == 1:
+            return found[names[0]]
+        if names not in self._unbeaten:
+            self._unbeaten[names] = [name for name in names if not any(self._beats(other, name) for other in names)]
+        left = self._unbeaten[names]
         if left == ["letter", "text"]:
             return found["letter"]
         if left == ["index0", "index1"] and not self._only("index0", "index1") + self._only("index1", "index0"):
@@ -121,7 +127,7 @@ class Convention:
         return sum(count for names, count in self.seen.items() if name in names and other not in names)
 
     def _beats(self, name: str, other: str) -> bool:
-        """A few rows against it are taken for typos."""
+        """Whether far more rows fit only `name` than only `other`. The few against it are taken for typos."""
         return self._only(name, other) > 0 and self._only(name, other) >= 4 * self._only(other, name)
 
 
@@ -134,17 +140,17 @@ def _split(text: str) -> list[str]:
     raise RowError(f"cannot tell the options in {text[:60]!r} apart; give a list, or letter them")
 
 
-def _in_order(options: Mapping[str, Any]) -> list[Any]:
+def _in_order(options: Mapping[str, object]) -> list[object]:
     if all(key.isdecimal() for key in options):
         return [options[key] for key in sorted(options, key=int)]
-    names = _columns(tuple(options))
+    names = option_columns(tuple(options))
     if not set(options) <= set(names):
         raise RowError(f"the keys of `options` must be letters from A or numbers, not {', '.join(options)}")
     return [options.get(name) for name in names]
 
 
 @functools.lru_cache(4096)
-def _columns(names: tuple[str, ...]) -> list[str]:
+def option_columns(names: tuple[str, ...]) -> list[str]:
     """The names of a row's option columns, in order, with "" for one that is missing."""
     families: dict[str, dict[int, str]] = {}
     for match in filter(None, map(OPTION_COLUMN.fullmatch, names)):
@@ -164,7 +170,7 @@ def _letter(label: re.Match[str], first_number: str) -> str:
     return chr(ord("A") + int(name) - int(first_number)) if name.isdecimal() else name
 
 
-def _without_labels(texts: Sequence[str]) -> list[str] | None:
+def _without_labels(texts: Sequence[str], in_order: bool = False) -> list[str] | None:
     """Only if every option has one, and together they run from A: "B. Obama" alone is a name."""
     labels = []
     for text in texts or [""]:
@@ -173,4 +179,24 @@ def _without_labels(texts: Sequence[str]) -> list[str] | None:
         labels.append(label)
     first = "0" if any(label[label.lastindex or 0] == "0" for label in labels) else "1"
     bare = {_letter(label, first): text[label.end() :] for label, text in zip(labels, texts, strict=True)}
-    return [bare[letter] for letter in sorted(bare)] if "".join(sorted(bare)) == LETTERS[: len(texts)] else None
+    if "".join(bare if in_order else sorted(bare)) != LETTERS[: len(texts)] or _are_orderings(labels):
+        return None
+    return [bare[letter] for letter in sorted(bare)]
+
+
+def _are_orderings(labels: Sequence[re.Match[str]]) -> bool:
+    """Whether each option is a sequence such as "(b)(d)(a)", whose first mark is part of it and no label."""
+    used = set()
+    for label in labels:
+        start, end = label.span(label.lastindex or 0)
+        marks = _marks_like(label[0][:start], label[0][start], label[0][end : end + 1]).findall(label.string)
+        if len(marks) < 2 or len(set(marks)) < len(marks):
+            return False
+        used.update(marks)
+    return ord(max(used)) - ord(min(used)) < len(used)
+
+
+@functools.lru_cache(256)
+def _marks_like(before: str, symbol: str, after: str) -> re.Pattern[str]:
+    symbols = "0-9" if symbol.isdecimal() else "a-z" if symbol.islower() else "A-Z"
+    return re.compile(rf"(?<!\w){re.escape(before)}([{symbols}]){re.escape(after)}")

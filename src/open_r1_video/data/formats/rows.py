@@ -24,13 +24,14 @@ def number_rows(values: Iterable[Mapping[str, Any]], source: str | None = None) 
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    """The garbage collector would walk every row again and again, and find no cycle."""
+    """Pause the garbage collector, which would walk all the rows read so far again and again, and free nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if gc.get_count()[0] > _MANY_OBJECTS:  # nor should it later, when each loader worker would copy their pages
+        # A later collection in a forked loader worker would touch, and so copy, every page that holds rows.
+        if gc.get_count()[0] > _MANY_OBJECTS:
             gc.freeze()
         if was_on:
             gc.enable()
@@ -42,8 +43,8 @@ def too_long(characters: int) -> RowError | None:
     return RowError(f"the row has {characters:,} characters, and the limit is {MAX_ROW_CHARACTERS:,}")
 
 
-def too_deep(value: Any) -> RowError | None:
-    level = [value]
+def too_deep(value: object) -> RowError | None:
+    level: list[object] = [value]
     for _ in range(MAX_NESTING):
         inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
         if not (level := [item for items in inner for item in items if isinstance(item, dict | list)]):

@@ -1,5 +1,6 @@
 """From a path in a row to a place on the disk."""
 
+import contextlib
 import os
 import re
 from dataclasses import dataclass, field
@@ -40,6 +41,16 @@ def resolve_path(path: str | os.PathLike[str], base_dir: str | os.PathLike[str] 
     return found
 
 
+def _videos_in(folder: str) -> dict[str, list[str]]:
+    """A folder's videos and subfolders (of frames), by their names without the extension."""
+    found: dict[str, list[str]] = {}
+    with contextlib.suppress(OSError, ValueError), os.scandir(folder) as entries:
+        for entry in entries:
+            if is_video(entry.name) or entry.is_dir():
+                found.setdefault(_EXTENSION.sub("", entry.name), []).append(entry.name)
+    return found
+
+
 @dataclass(frozen=True)
 class Locator:
     base_dir: str | None = None
@@ -47,6 +58,8 @@ class Locator:
     video_extension: str | None = None
     frames_fps: float = 1.0
     _found: dict[tuple[str, bool], str] = field(default_factory=dict, compare=False, repr=False)
+    _by_id: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
+    _listings: dict[str, dict[str, list[str]]] = field(default_factory=dict, compare=False, repr=False)
 
     def __call__(self, path: str | os.PathLike[str], is_video: bool = False) -> str:
         key = os.fspath(path), is_video
@@ -55,10 +68,23 @@ class Locator:
         return self._found[key]
 
     def by_id(self, name: str) -> str:
-        """A video that a row names without an extension, in a subfolder that the user's copy may lack."""
-        nested = self(name if is_video(name) else f"{name}.mp4", True)
-        flat = self(os.path.basename(nested), True)
-        return flat if flat != nested and not os.path.exists(nested) and os.path.exists(flat) else nested
+        """A video that a row names by its id. The user's copy may have another extension, or lack its subfolder."""
+        if name not in self._by_id:
+            expected = self(name if is_video(name) else f"{name}.mp4", True)
+            self._by_id[name] = expected if is_url(expected) else self._existing(expected) or expected
+        return self._by_id[name]
+
+    def _existing(self, path: str) -> str | None:
+        own_folder, name = os.path.split(path)
+        stem = _EXTENSION.sub("", name)
+        for folder in (own_folder, os.path.abspath(self.base_dir or "")):
+            if folder not in self._listings:
+                self._listings[folder] = _videos_in(folder)
+            # ActivityNet's files start with `v_`, which not every copy keeps.
+            for each in (stem, stem.removeprefix("v_"), f"v_{stem}") if self._listings[folder] else ():
+                if names := self._listings[folder].get(each):
+                    return os.path.join(folder, name if name in names else min(names, key=lambda n: (n == each, n)))
+        return None
 
     def _locate(self, path: str, is_video: bool) -> str:
         if self.allow_urls and path.lower().startswith(("http://", "https://")):
