@@ -3,13 +3,13 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import Turn, media_in
-from open_r1_video.errors import RowError, one_line
+from open_r1_video.errors import RowError, UserError, one_line
 from open_r1_video.models.family import Family
 from open_r1_video.tasks.replies import is_thinking
 
@@ -35,9 +35,16 @@ class Prompt:
 
 
 class PromptEncoder:
-    def __init__(self, family: Family, completion_prefix: str | None = None) -> None:
+    def __init__(
+        self, family: Family, completion_prefix: str | None = None, variables: Mapping[str, object] | None = None
+    ) -> None:
+        """`variables`, such as `enable_thinking`, are given to the chat template."""
         self.family = family
         self.prefix = completion_prefix or ""
+        self.variables = dict(variables or {})
+        for name in self.variables:
+            if not re.search(rf"{{[{{%][^}}]*\b{re.escape(name)}\b", str(family.processor.chat_template)):
+                raise UserError(f"--chat_template_kwargs has {name}, which this model's chat template does not use")
         added = family.tokenizer.added_tokens_decoder
         self._control = {token.content: number for number, token in added.items() if token.special}
         self._control_pattern = _any_of(self._control)
@@ -48,7 +55,7 @@ class PromptEncoder:
         processor = self.family.processor
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
         try:
-            text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            text = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **self.variables)
         except Exception as error:
             raise RowError(f"the chat template refuses the prompt: {one_line(error)}") from error
         visuals = tuple(media_in(turns))
@@ -64,6 +71,8 @@ class PromptEncoder:
 
     def reply(self, text: str) -> list[int]:
         """The ids that follow a prompt when the assistant says `text` and stops."""
+        if self.skips_thought and self.variables.get("enable_thinking") is False and text.startswith("<think>"):
+            text = text.split("</think>", 1)[-1].lstrip()
         if self.opens_thought:
             text = text.removeprefix("<think>\n") if text.startswith("<think>\n") else THOUGHT_END + text
         else:
@@ -79,7 +88,16 @@ class PromptEncoder:
     @functools.cached_property
     def opens_thought(self) -> bool:
         """Whether the template or the prefix leaves a `<think>` open for the completion to close."""
-        return is_thinking(self.readable(self([Turn("user", ("?",))]).ids))
+        return is_thinking(self._plain_prompt)
+
+    @functools.cached_property
+    def skips_thought(self) -> bool:
+        """Whether the prompt has closed the thought already, as templates do when thinking is off."""
+        return "</think>" in self._plain_prompt and not self.opens_thought
+
+    @property
+    def _plain_prompt(self) -> str:
+        return self.readable(self([Turn("user", ("?",))]).ids)
 
     def _reply_start(self, rendered: str) -> str:
         if rendered.rstrip().endswith("<think>") and self.prefix.lstrip().startswith("<think>"):
