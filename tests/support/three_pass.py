@@ -76,13 +76,17 @@ def generate(model, inputs, numbers, temperature=1.0):
     return output[0, inputs["input_ids"].shape[1] :].tolist()
 
 
-def completion_logits(model, inputs, completion):
-    added = torch.tensor([completion])
+def extended(inputs, text_ids):
+    added = torch.tensor([text_ids], dtype=torch.long)
     longer = {**inputs, "input_ids": torch.cat([inputs["input_ids"], added], 1)}
     for name, value in (("attention_mask", 1), ("mm_token_type_ids", 0)):
         if name in inputs:
             longer[name] = torch.cat([inputs[name], torch.full_like(added, value)], 1)
-    return model(**longer, use_cache=False).logits[0, -len(completion) - 1 : -1]
+    return longer
+
+
+def completion_logits(model, inputs, completion):
+    return model(**extended(inputs, completion), use_cache=False).logits[0, -len(completion) - 1 : -1]
 
 
 def completion_log_probs(model, inputs, completion, temperature=1.0):

@@ -16,6 +16,15 @@ from open_r1_video.models.loading import choose_attention, load_model
 ModelSource = str | os.PathLike[str] | PreTrainedModel | PeftModel  # a folder, a Hub id or a loaded model
 
 
+def check_router_loss(family: Family, args: RunConfig) -> None:
+    if not args.router_aux_loss_coef:
+        return
+    if not family.experts_per_token:
+        raise UserError(f"--router_aux_loss_coef is for a model with experts, and {args.model_name_or_path} has none")
+    if isinstance(options := args.activation_checkpointing_kwargs, dict) and options.get("use_reentrant"):
+        raise UserError("--router_aux_loss_coef gets no gradient through checkpointing with use_reentrant")
+
+
 def check_lora_targets(family: Family, args: RunConfig) -> None:
     """On a model without weights, so that a misspelt name costs no loading time."""
     if args.use_peft and args.lora_target_modules:
@@ -26,6 +35,7 @@ def check_lora_targets(family: Family, args: RunConfig) -> None:
 def prepare_model(
     model: ModelSource, family: Family, args: RunConfig, peft_config: LoraConfig | None
 ) -> PreTrainedModel | PeftModel:
+    check_router_loss(family, args)
     # A step of 2e-6 is far below bf16's spacing, so what trains needs fp32 master weights. DeepSpeed keeps its own.
     needs_masters = zero.stage(args) is None
     dtype = torch.float32 if needs_masters and not args.use_peft else args.compute_dtype

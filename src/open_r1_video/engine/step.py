@@ -24,11 +24,21 @@ from open_r1_video.generation.rollout import Rollout, RolloutKey, sampled_ids
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.losses.chunked import Loss, chunked_loss, token_log_probs
+from open_r1_video.losses.routing import balance
 from open_r1_video.losses.terms import Scores, Term
 from open_r1_video.models import lora
 from open_r1_video.models.devices import free_bytes
 from open_r1_video.models.example_builder import Example
-from open_r1_video.models.hidden import Features, Tokens, completion_states, encode_frozen, encode_with_gradient
+from open_r1_video.models.hidden import (
+    Features,
+    Tokens,
+    completion_states,
+    encode_frozen,
+    encode_with_gradient,
+    recording_routers,
+    states_at,
+    with_completions,
+)
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import PromptEncoder
 from open_r1_video.runs.step_log import StepLog
@@ -101,14 +111,44 @@ class Step:
         """The student's pass over one micro-batch, with gradient, and the weighted sum of `terms` over its tokens."""
         prompts, completions = [each.prompt for each in rollouts], [each.completion for each in rollouts]
         features: Features = _features_of(rollouts)
-        with self.autocast():
-            if self.weights.tower_trains:
-                pixels = {visual: frames for each in rollouts for visual, frames in each.example.pixels.items()}
-                visuals = (visual for prompt in prompts for visual in prompt.visuals)
+        if self.weights.tower_trains:
+            pixels = {visual: frames for each in rollouts for visual, frames in each.example.pixels.items()}
+            visuals = (visual for prompt in prompts for visual in prompt.visuals)
+            with self.autocast():
                 features = encode_with_gradient(self.student, self.family, visuals, pixels)
-            hidden = completion_states(self.student, self.family, prompts, completions, features)
-        tokens = sampled_ids(rollouts, hidden.device)
-        return self.output_loss(hidden, tokens, terms, self.args.temperature, self.family.placeholder_ids)
+        rows, places = with_completions(prompts, completions)
+        tokens = sampled_ids(rollouts, self.args.device)
+        return self.loss_at(rows, places, features, tokens, terms, self.args.temperature, self.family.placeholder_ids)
+
+    def loss_at(
+        self,
+        rows: Sequence[Tokens],
+        places: Sequence[Sequence[int]],
+        features: Features,
+        tokens: Tensor,
+        terms: Sequence[Term],
+        temperature: float = 1.0,
+        banned: Sequence[int] = (),
+    ) -> Loss:
+        """The student's pass over `rows`, and the loss at each row's `places`, which predict `[all places]` tokens.
+
+        With experts, a row's router loss counts at each of its places, under the first term's weights.
+        """
+        with self.autocast(), recording_routers(self.student, self.family) as router_logits:
+            hidden = states_at(self.student, self.family, rows, places, features)
+        loss = self.output_loss(hidden, tokens, terms, temperature, banned)
+        if not router_logits:
+            return loss
+        coefficient = self.args.router_aux_loss_coef
+        with torch.set_grad_enabled(torch.is_grad_enabled() and coefficient > 0):
+            # A rank without rows ran on one token, and must take the same way back as the others.
+            routing = balance(router_logits, [len(row) for row in rows] or [1], self.family.experts_per_token)
+        for name, values in (("router_loss", routing.loss), ("router_imbalance", routing.imbalance)) if rows else ():
+            self.log.values[name] = [*self.log.values.get(name, ()), *values.tolist()]
+        if not coefficient:
+            return loss
+        row_of_place = tokens.new_tensor([row for row, own in enumerate(places) for _ in own])
+        return loss._replace(total=loss.total + coefficient * (routing.loss[row_of_place] * terms[0].weight).sum())
 
     def output_loss(
         self,
@@ -118,7 +158,7 @@ class Step:
         temperature: float = 1.0,
         banned: Sequence[int] = (),
     ) -> Loss:
-        """The loss from the student's `[tokens, hidden]` states, for a method that makes its own pass."""
+        """The loss from the student's `[tokens, hidden]` states, for a method's own pass. It has no router loss."""
         head, dtype = self.student.get_output_embeddings(), self.args.compute_dtype
 
         def loss(states: Tensor) -> Loss:

@@ -1,7 +1,8 @@
 """From prompts to hidden states, with vision features that are computed once and passed in."""
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,9 +107,15 @@ def completion_states(
     model: Any, family: Family, prompts: Sequence[Tokens], completions: Sequence[Sequence[int]], features: Features
 ) -> torch.Tensor:
     """`[all completion tokens, hidden]`: the state that predicts each of them, row after row."""
+    return states_at(model, family, *with_completions(prompts, completions), features)
+
+
+def with_completions(
+    prompts: Sequence[Tokens], completions: Sequence[Sequence[int]]
+) -> tuple[list[Tokens], list[range]]:
+    """Each row's whole input, and the places in it that predict its completion."""
     rows = [prompt.extend(completion[:-1]) for prompt, completion in zip(prompts, completions, strict=True)]
-    spans = [range(len(prompt) - 1, len(row)) for prompt, row in zip(prompts, rows, strict=True)]
-    return states_at(model, family, rows, spans, features)
+    return rows, [range(len(prompt) - 1, len(row)) for prompt, row in zip(prompts, rows, strict=True)]
 
 
 def states_at(
@@ -121,3 +128,13 @@ def states_at(
     hidden = run_decoder(model, family, rows, features)
     chosen = torch.cat([row * hidden.shape[1] + torch.tensor(own) for row, own in enumerate(places)])
     return hidden.flatten(0, 1)[chosen.to(hidden.device)]
+
+
+@contextlib.contextmanager
+def recording_routers(model: Any, family: Family) -> Iterator[list[torch.Tensor]]:
+    """Gives a list that a pass fills with each layer's `[rows * longest, experts]` logits. A dense model has none."""
+    logits: list[torch.Tensor] = []
+    with contextlib.ExitStack() as hooks:
+        for router in family.routers(model):
+            hooks.enter_context(router.register_forward_hook(lambda module, inputs, output: logits.append(output[0])))
+        yield logits

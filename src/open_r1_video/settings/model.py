@@ -14,9 +14,11 @@ class ModelSettings(Settings):
     attn_implementation: str = setting("flash_attention_2", "Where flash_attention_2 cannot run, sdpa is used.")
     torch_dtype: str = setting("auto", "float32, bfloat16 or float16 sets --bf16 and --fp16, as older scripts expect.")
     freeze_vision: bool = setting(True, "Freeze the vision encoder and its projection layers.")
+    router_aux_loss_coef: float = setting(0.0, "The weight of the loss that evens out the experts' load.")
 
     def check(self) -> None:
         require_known_attention(self.attn_implementation)
+        require_at_least(self, 0, "router_aux_loss_coef")
         require_one_of(self, "torch_dtype", ("auto", "float32", "bfloat16", "float16"))
 
 

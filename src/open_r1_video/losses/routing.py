@@ -1,0 +1,32 @@
+"""How evenly a mixture of experts spreads its tokens, and the loss that evens it out.
+
+The loss is Switch Transformer's (Fedus et al., 2022), as transformers computes it. It is taken for each sequence
+alone, where transformers pools a batch, so that the split into micro-batches and ranks cannot change the update.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Balance(NamedTuple):
+    loss: Tensor  # [rows]; equal to the experts per token when the load is even
+    imbalance: Tensor  # [rows]; the busiest expert's load over the mean load, averaged over the layers
+
+
+def balance(router_logits: Sequence[Tensor], lengths: Sequence[int], experts_per_token: int) -> Balance:
+    """From each layer's `[rows * longest, experts]` logits, for rows that are padded on the right."""
+    device, experts = router_logits[0].device, router_logits[0].shape[-1]
+    counts = torch.tensor(lengths, device=device)[:, None]
+    share = ((torch.arange(max(lengths), device=device) < counts) / counts)[..., None]  # 0 for padding
+    loads, probabilities = [], []  # [rows, experts] for each layer
+    for logits in router_logits:
+        each = logits.unflatten(0, (len(lengths), -1)).softmax(-1, dtype=torch.float32)
+        chosen = torch.zeros_like(each).scatter_(-1, each.topk(experts_per_token).indices, 1.0)
+        loads.append((chosen * share).sum(1))
+        probabilities.append((each * share).sum(1))
+    load, probability = torch.stack(loads), torch.stack(probabilities)
+    loss = experts * (load.mean(0) * probability.mean(0)).sum(-1)
+    return Balance(loss, (load.amax(-1) / load.mean(-1)).mean(0))
