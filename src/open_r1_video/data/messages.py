@@ -1,6 +1,7 @@
 """Chat messages in one typed form: turns made of text and media."""
 
 import base64
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,8 +22,12 @@ M = TypeVar("M")
 # Where other trainers' text places a video or an image. A question about HTML's "<video> tag" has no mark.
 MARK = re.compile(r"<(video|image)>(?! (?:tag|element)s?\b)")
 
-# qwen-vl-utils' names for settings on one content item.
-_ITEM_OPTIONS = ("fps", "sample_fps", "nframes", "max_frames", "max_pixels", "min_pixels", "video_start", "video_end")
+# qwen-vl-utils' names for settings on one content item, and the least value of each.
+_ITEM_OPTIONS = {
+    **dict.fromkeys(("fps", "sample_fps", "video_start", "video_end"), 0),
+    **dict.fromkeys(("nframes", "min_frames", "max_frames", "min_pixels", "max_pixels", "total_pixels"), 1),
+    **dict.fromkeys(("resized_height", "resized_width"), 1),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,16 +71,15 @@ def take_for_mark(waiting: list[Media], kind: str) -> Media:
 
 
 def parse_media(kind: Kind, value: object, locate: Locator, item: Mapping[str, Any] | None = None) -> Media:
-    options = {name: item[name] for name in _ITEM_OPTIONS if name in item} if item else {}
-    for name, number in options.items():
-        lowest = 0 if name in ("fps", "sample_fps", "video_start", "video_end") else 1
-        if not isinstance(number, int | float) or not lowest <= number < float("inf"):
-            raise RowError(f"`{name}` of a {kind} must be a number of at least {lowest}, not {number!r}")
+    options = _item_options(kind, item) if item else {}
     if isinstance(value, Mapping):  # how `datasets` stores media
         value = (kind == "image" and value.get("bytes")) or value.get("path") or value.get("url")
     if kind == "image":
-        if isinstance(value, np.ndarray) and value.dtype == np.uint8:
-            value = Image.fromarray(value)
+        if isinstance(value, np.ndarray):
+            try:
+                value = Image.fromarray(value)
+            except (TypeError, ValueError):
+                raise RowError(f"an array of {value.dtype} with shape {value.shape} is not an image") from None
         elif isinstance(value, str) and value.startswith("data:image"):
             try:
                 value = base64.b64decode(value.partition(",")[2])
@@ -91,6 +95,19 @@ def parse_media(kind: Kind, value: object, locate: Locator, item: Mapping[str, A
     if not isinstance(value, str | os.PathLike):
         raise RowError(f"a {kind} must be given as a file's path, not as {type(value).__name__}")
     return Media(kind, locate(value, kind == "video"), options)
+
+
+def _item_options(kind: Kind, item: Mapping[str, object]) -> dict[str, float]:
+    options = {}
+    for name, lowest in _ITEM_OPTIONS.items():
+        if name in item:
+            number = item[name]
+            if not isinstance(number, int | float) or not lowest <= number < math.inf:
+                raise RowError(f"`{name}` of a {kind} must be a number of at least {lowest}, not {number!r}")
+            options[name] = abs(number)  # -0.0 is 0
+    if ("resized_height" in options) != ("resized_width" in options):
+        raise RowError(f"a {kind} needs both `resized_height` and `resized_width`, or neither")
+    return options
 
 
 def media_fields(

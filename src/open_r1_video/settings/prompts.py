@@ -1,8 +1,10 @@
 """What shapes the student's prompt: its words, and its view of a video. Training and evaluation share these."""
 
-from dataclasses import dataclass
+import inspect
+from dataclasses import dataclass, fields
+from typing import Any
 
-from open_r1_video.errors import UserError, require_at_least, require_positive
+from open_r1_video.errors import UserError, require_at_least, require_one_of, require_positive
 from open_r1_video.settings.fields import Settings, setting
 
 DEFAULT_PROMPT_TEMPLATE = (
@@ -10,10 +12,35 @@ DEFAULT_PROMPT_TEMPLATE = (
     "then give only your final answer inside <answer> </answer> tags."
 )
 DEFAULT_TIMEOUT = 120.0
+VIDEO_DEFAULTS: dict[str, dict[str, float]] = {
+    "open-r1-video": {},
+    # As of 0.0.14. Its budget is 90% of a context of 128,000 tokens.
+    "qwen-vl-utils": {
+        "fps": 2.0,
+        "max_frames": 768,
+        "max_video_tokens": 115_200,
+        "min_frame_tokens": 128,
+        "frames_fps": 2.0,
+    },
+}
+
+
+class _AppliesVideoDefaults(type):
+    """Only the call that makes the settings can tell `max_frames=32` from a default of 32."""
+
+    def __call__(cls: Any, *values: object, **named: object) -> Any:
+        chosen = VIDEO_DEFAULTS.get(str(named.get("video_defaults")), {})
+        defaults = {each.name: chosen[each.name] for each in fields(cls) if each.name in chosen}
+        return type.__call__(cls, *values, **{**defaults, **named})
+
+    @property
+    def __signature__(cls: Any) -> inspect.Signature:
+        """The dataclass's own, which `__call__` would hide from `help`."""
+        return inspect.Signature(list(inspect.signature(cls.__init__).parameters.values())[1:])
 
 
 @dataclass
-class View(Settings):
+class View(Settings, metaclass=_AppliesVideoDefaults):
     """How a video is sampled: which frames, and at what size."""
 
     max_pixels: int = setting(12845056, "Upper bound on one image or frame.")
@@ -21,8 +48,15 @@ class View(Settings):
     fps: float = setting(1.0, "Frames taken for each second of video.")
     max_frames: int = setting(32, "Frames taken from one video, at most.")
     max_video_tokens: int = setting(2048, "Vision tokens for one video, at most.")
+    min_frame_tokens: int = setting(0, "Tokens for a frame (Qwen: a pair), at least. Wins over max_video_tokens.")
+    video_defaults: str = setting(
+        "open-r1-video",
+        "Or qwen-vl-utils: its frame rates, count and sizes, for settings that are not given.",
+    )
 
     def check(self) -> None:
+        require_one_of(self, "video_defaults", tuple(VIDEO_DEFAULTS))
+        require_at_least(self, 0, "min_frame_tokens")
         require_at_least(self, 1, "max_frames", "max_video_tokens", "max_pixels", "min_pixels")
         require_positive(self, "fps")
         if self.max_pixels < self.min_pixels:

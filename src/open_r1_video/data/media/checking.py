@@ -6,19 +6,22 @@ import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 from tqdm import tqdm
 
 from open_r1_video.data.media.locator import is_url, is_video, with_extension
+from open_r1_video.data.media.sampling import choose_frames
 from open_r1_video.data.media.video import VideoIndex
-from open_r1_video.data.media.visuals import MediaReader, frames_inside
+from open_r1_video.data.media.visuals import MediaReader
 from open_r1_video.data.messages import Media
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import RowError, one_line
+from open_r1_video.settings.prompts import View
 
-_FRAMES_TRIED = 4
+MediaKey = tuple[object, ...]
+
+_FRAMES_PER_GROUP = 2  # Qwen's, as no model is named here
 _PATHS_TRIED = 50
 _ENTRIES_SEARCHED = 200_000
 
@@ -28,18 +31,20 @@ class Opened(NamedTuple):
     duration: float | None = None
 
 
-def media_key(media: Media) -> tuple[Any, ...]:
+def media_key(media: Media) -> MediaKey:
     return media.kind, media.source, *media.options.items()
 
 
-def open_all(samples: Sequence[Sample], workers: int, timeout: float) -> dict[tuple[Any, ...], Opened]:
-    """Each file once. Threads are enough, as each has a decoder process of its own."""
-    by_file: dict[Any, dict[tuple[Any, ...], Media]] = {}
+def open_all(
+    samples: Sequence[Sample], workers: int, timeout: float, view: View | None = None
+) -> dict[MediaKey, Opened]:
+    """Decode the frames that training with `view` would. Threads are enough, as each has a decoder process."""
+    by_file: dict[MediaKey, dict[MediaKey, Media]] = {}
     for media in (media for sample in samples for media in sample.all_media()):
-        by_file.setdefault(media.source, {})[media_key(media)] = media
+        by_file.setdefault((media.kind, media.source), {})[media_key(media)] = media
     pool = ThreadPoolExecutor(workers)
     try:
-        results = pool.map(lambda uses: list(_open(uses, timeout)), by_file.values())
+        results = pool.map(lambda uses: list(_open(uses, timeout, view or View())), by_file.values())
         return dict(itertools.chain.from_iterable(tqdm(results, "Checking", len(by_file), unit="file", leave=False)))
     finally:
         pool.shutdown(cancel_futures=True)
@@ -77,26 +82,29 @@ def suggest(missing: Sequence[str], base: str, data_file: str) -> str | None:
     return f"a file of the same name is {found[0]}, but the rows' folders do not lead there" if found else None
 
 
-def _open(uses: dict[tuple[Any, ...], Media], timeout: float) -> Iterator[tuple[tuple[Any, ...], Opened]]:
-    reader, decoded, broken = MediaReader(timeout), set[VideoIndex](), ""
+def _open(uses: dict[MediaKey, Media], timeout: float, view: View) -> Iterator[tuple[MediaKey, Opened]]:
+    """All uses of one file. A damaged frame costs only those that show it, as in training."""
+    reader, first = MediaReader(timeout), next(iter(uses.values()))
+    try:
+        if path := missing_path(first):
+            raise RowError(f"the {first.kind} {path} does not exist")
+        reader.size(first)
+    except RowError as error:
+        yield from dict.fromkeys(uses, Opened(one_line(error))).items()
+        return
+    decoded: dict[VideoIndex, set[int]] = {}
     for key, media in uses.items():
-        if path := missing_path(media):
-            broken = f"the {media.kind} {path} does not exist"
+        if media.kind == "image":
+            yield key, Opened()
+            continue
         try:
-            if broken:
-                raise RowError(broken)
-            if media.kind == "image":
-                reader.size(media)
-                yield key, Opened()
-                continue
-            if (index := reader.index(media)) not in decoded:
-                count = len(index.files) or _FRAMES_TRIED
-                reader.frames(index, [(at, (8, 8)) for at in index.nearest(np.linspace(0, index.times[-1], count))])
-                decoded.add(index)
-            frames_inside(index, media)
+            index = reader.index(media)
+            frames, _ = choose_frames(index, media, view, _FRAMES_PER_GROUP)
+            if new := set(frames) - decoded.setdefault(index, set()):
+                reader.frames(index, [(frame, (8, 8)) for frame in new])
+                decoded[index] |= new
             yield key, Opened("", index.duration)
         except RowError as error:
-            broken = broken if decoded else one_line(error)
             yield key, Opened(one_line(error))
 
 

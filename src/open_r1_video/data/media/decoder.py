@@ -14,7 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -56,7 +56,8 @@ class _Child:
             start_new_session=True,
         )
 
-    def ask(self, request: Any) -> Any:
+    def ask(self, request: tuple[float, Callable[..., T], tuple[object, ...]]) -> tuple[T, str]:
+        """The result of a call, and what went wrong, if anything did."""
         assert self.process.stdin and self.process.stdout
         self.calls += 1
         pickle.dump(request, self.process.stdin)
@@ -73,7 +74,7 @@ class _Child:
 _children: dict[tuple[int, int], _Child] = {}
 
 
-def _call(path: str, timeout: float, function: Callable[..., T], *arguments: Any) -> T:
+def _call(path: str, timeout: float, function: Callable[..., T], *arguments: object) -> T:
     owner = (os.getpid(), threading.get_ident())
     child = _children.pop(owner, None)
     if child is None or child.process.poll() is not None:

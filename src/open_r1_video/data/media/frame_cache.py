@@ -18,7 +18,7 @@ from open_r1_video.errors import UserError, notify
 
 Wanted = Sequence[tuple[int, Size]]
 
-_VERSION = 1  # of how frames are decoded and resized
+_VERSION = 2  # of how frames are decoded and resized
 _SUFFIX = ".frames"
 _SWEEP_SHARE = 0.01  # of the limit, that a process writes between two looks at the folder
 
@@ -31,7 +31,7 @@ class FrameCache:
         except OSError as error:
             raise UserError(f"cannot make --frame_cache_dir {folder}: {error.strerror}") from None
         self._libraries = [_installed(name) for name in ("av", "decord", "pillow")]
-        self._unswept, self._warned = limit, False
+        self._unswept, self._warned = limit, False  # bytes written since the last sweep; the first write starts one
 
     def frames(self, index: VideoIndex, wanted: Wanted, decode: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
         try:

@@ -1,21 +1,28 @@
-"""Frames by presentation time, upright, from decord or PyAV. Call it through `decoder`, which limits its time."""
+"""Frames as a player shows them, from decord or PyAV. Call it through `decoder`, which limits its time."""
 
+import functools
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
+from open_r1_video.data.media.display import orientation_of, shown_size
 from open_r1_video.errors import RowError
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
 
 Size = tuple[int, int]  # height, width
 
 # Elsewhere decord miscounts frames, fails to open the file or returns a neighbour's picture.
 _DECORD_CODECS = {"h264"}
-_DECORD_PIXELS = {"yuv420p", "yuvj420p", "yuv444p"}
-_DECORD_BATCH = 8
+_DECORD_FORMATS = {"yuv420p", "yuvj420p", "yuv444p"}
+_DECORD_MAX_PIXELS = 1280 * 720  # decord keeps dozens of frames at their full size, which is gigabytes at 4K
 MAX_FRAME_PIXELS = 64_000_000  # twice 8K
 
 
@@ -24,13 +31,15 @@ class VideoIndex:
     """What the packets say of a video. Headers lie about frame counts; packets do not."""
 
     path: str
-    size: Size  # upright
+    size: Size  # as shown: upright, with square pixels
     times: np.ndarray  # seconds from the first frame, in display order
     duration: float
     ticks: np.ndarray  # the same moments in the stream's own unit
-    key_ticks: np.ndarray | None  # None where timestamps cannot identify a frame, so frames are counted
-    quarter_turns: int
-    suits_decord: bool
+    key_ticks: np.ndarray | None = None  # None where timestamps cannot identify a frame, so frames are counted
+    orientation: Image.Transpose | None = None
+    suits_decord: bool = False
+    # The codec may reorder frames, yet the timestamps only rise. Either it never does, or they are in decode order.
+    doubtful_ticks: bool = False
     files: tuple[str, ...] = ()  # where the video is a folder or list of frames
 
     def nearest(self, seconds: np.ndarray) -> list[int]:
@@ -89,24 +98,32 @@ def index_video(path: str) -> VideoIndex:
         declared = (container.duration or 0) / 1e6
         if damaged or (reached and reached < declared - max(0.25, 2 * gaps.max())):
             raise RowError(f"the file is cut off after {times[-1]:.1f} s")
-        turns = round(first.rotation / 90) % 4
-        plain = (
-            not (counted or trimmed or turns or open_gop) and len(ticks) == len(stamps) and np.ptp(gaps) <= 1.5 * unit
-        )
+        orientation = orientation_of(first)
+        size = shown_size(first, stream.sample_aspect_ratio, orientation)
+        require_bounded(*size[::-1])
+        # Counting frames settles the doubt, but only in a stream that decodes from its first packet.
+        countable = not counted and bool(keys) and keys[0] <= stamps[0]
+        rising = all(earlier <= later for earlier, later in itertools.pairwise(stamps))
+        doubtful = countable and rising and stream.codec_context.has_b_frames
+        constant_rate = len(ticks) == len(stamps) and np.ptp(gaps) <= 1.5 * unit
         return VideoIndex(
             path=path,
-            size=(first.width, first.height) if turns % 2 else (first.height, first.width),
+            size=size,
             times=times,
             duration=float(times[-1] + np.median(gaps)),
             ticks=ticks,
             key_ticks=None if counted else np.unique(keys),
-            quarter_turns=turns,
+            orientation=orientation,
             suits_decord=bool(
-                plain
+                constant_rate
+                and not (counted or doubtful or trimmed or open_gop)
+                and orientation is None
                 and "mp4" in container.format.name
                 and stream.codec_context.name in _DECORD_CODECS
-                and first.format.name in _DECORD_PIXELS
+                and first.format.name in _DECORD_FORMATS
+                and first.width * first.height <= _DECORD_MAX_PIXELS
             ),
+            doubtful_ticks=doubtful,
         )
 
 
@@ -120,18 +137,20 @@ def read_frames(index: VideoIndex, wanted: Sequence[tuple[int, Size | None]], us
     ready = {}
     for frame, picture in zip(order, pictures, strict=True):
         image = Image.fromarray(picture)
-        ready.update({(frame, size): resize(image, size) for size in sizes[frame]})
+        if index.orientation is not None:
+            image = image.transpose(index.orientation)
+        ready.update({(frame, size): resize(image, size or index.size) for size in sizes[frame]})
     return [ready[request] for request in wanted]
 
 
-def _open(path: str) -> Any:
+def _open(path: str) -> "InputContainer":
     import av
 
     # The whitelist keeps a playlist that poses as a video from reaching the network.
     return av.open(f"file:{path}", options={"protocol_whitelist": "file"}, metadata_errors="replace")
 
 
-def _video_stream(container: Any) -> Any:
+def _video_stream(container: "InputContainer") -> "VideoStream":
     for stream in container.streams.video:
         if not stream.disposition & stream.disposition.attached_pic:  # cover art is no video
             return stream
@@ -145,43 +164,54 @@ def _decord_frames(index: VideoIndex, order: list[int]) -> Iterator[np.ndarray]:
     reader = decord.VideoReader(index.path, num_threads=1, fault_tol=1e-9)
     if len(reader) != len(index.times):
         raise RowError("decord counts other frames than the packets hold")
-    for start in range(0, len(order), _DECORD_BATCH):
-        yield from reader.get_batch(order[start : start + _DECORD_BATCH]).asnumpy()
+    for number in order:
+        yield reader.get_batch([number]).asnumpy()[0]
 
 
 def _pyav_frames(index: VideoIndex, order: list[int]) -> Iterator[np.ndarray]:
+    # Some containers seek inexactly, and some timestamps prove wrong. The second pass reads on from the start.
+    from_start = _by_count if index.doubtful_ticks else functools.partial(_by_timestamp, seek=False)
     done = 0
-    # Some containers seek inexactly. The second pass reads on from the start.
-    for seek in (True, False) if index.key_ticks is not None else (False,):
+    for find in (_by_count,) if index.key_ticks is None else (_by_timestamp, from_start):
         with _open(index.path) as container:
-            for frame in _find(container, index, order[done:], seek):
-                yield np.rot90(frame.to_ndarray(format="rgb24"), index.quarter_turns)
+            for frame in itertools.takewhile(lambda frame: not frame.is_corrupt, find(container, index, order[done:])):
+                yield frame.to_ndarray(format="rgb24")
                 done += 1
         if done == len(order):
             return
     raise RowError(f"the frame at {index.times[order[done]]:.1f} s does not decode")
 
 
-def _find(container: Any, index: VideoIndex, order: list[int], seek: bool) -> Iterator[Any]:
+def _by_count(container: "InputContainer", index: VideoIndex, order: list[int]) -> Iterator["VideoFrame"]:
+    """A decoder gives frames in display order, whatever their timestamps say."""
+    wanted, frames = set(order), itertools.islice(container.decode(_video_stream(container)), order[-1] + 1)
+    return (frame for number, frame in enumerate(frames) if number in wanted)
+
+
+def _by_timestamp(
+    container: "InputContainer", index: VideoIndex, order: list[int], seek: bool = True
+) -> Iterator["VideoFrame"]:
     """Yield the wanted frames, up to the first that is not where the index says."""
+    assert index.key_ticks is not None
     stream = _video_stream(container)
     frames = container.decode(stream)
-    position = index.ticks[0]
-    count = -1
+    position, expected = index.ticks[0], 0  # the last frame's timestamp, and the next frame's number
     for number in order:
         tick = index.ticks[number]
-        if seek and index.key_ticks is not None:
-            keys = index.key_ticks[index.key_ticks <= tick]
-            if len(keys) and keys[-1] > position:  # within one key frame's reach, decoding on is cheaper
-                container.seek(int(keys[-1]), stream=stream)
-                frames = container.decode(stream)
+        # A doubtful timestamp is confirmed by the frames that lead up to it, so a key frame's needs some too.
+        keys = index.key_ticks[index.key_ticks < tick if index.doubtful_ticks else index.key_ticks <= tick]
+        if seek and len(keys) and keys[-1] > position:  # otherwise decoding on is cheaper
+            container.seek(int(keys[-1]), stream=stream)
+            frames, expected = container.decode(stream), int(np.searchsorted(index.ticks, keys[-1]))
         for frame in frames:
-            count += 1
-            position = index.ticks[count] if index.key_ticks is None else frame.pts
+            position = frame.pts
+            if index.doubtful_ticks and position != index.ticks[expected]:
+                return
+            expected += 1
             if position >= tick:
                 break
         else:
             return
-        if position != tick or frame.is_corrupt:
+        if position != tick:
             return
         yield frame

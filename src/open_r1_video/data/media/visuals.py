@@ -1,11 +1,9 @@
 """Plans for what to show a model, and their pixels. Planning needs no pixels, so each video is decoded once."""
 
 import functools
-import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -14,9 +12,9 @@ from open_r1_video.data.media import decoder, urls
 from open_r1_video.data.media.frame_cache import FrameCache
 from open_r1_video.data.media.locator import is_url
 from open_r1_video.data.media.pictures import frames_in, index_frames, open_picture
+from open_r1_video.data.media.sampling import frames_inside as frames_inside
 from open_r1_video.data.media.video import Size, VideoIndex, resize
 from open_r1_video.data.messages import Kind, Media
-from open_r1_video.errors import RowError
 
 
 @dataclass(frozen=True)
@@ -39,11 +37,12 @@ class MediaReader:
 
     def __init__(self, timeout: float = decoder.DEFAULT_TIMEOUT, cache: FrameCache | None = None) -> None:
         self.timeout, self.cache = timeout, cache
-        self._indexes: dict[Any, VideoIndex] = {}
+        self._indexes: dict[tuple[str | tuple[str, ...], float], VideoIndex] = {}
         self._images: dict[Media, Image.Image] = {}
 
     def index(self, media: Media) -> VideoIndex:
-        source: Any = media.source
+        source = media.source
+        assert isinstance(source, str | tuple)  # only still images are held in a row
         key = source, media.options.get("sample_fps") or 1.0
         if key not in self._indexes:
             if isinstance(source, tuple) or os.path.isdir(source):
@@ -81,18 +80,11 @@ class MediaReader:
 
     def _image(self, media: Media) -> Image.Image:
         if media not in self._images:
-            self._images[media] = open_picture(self._local(media.source))
+            source = media.source
+            assert not isinstance(source, tuple)  # only videos are lists
+            self._images[media] = open_picture(self._local(source) if isinstance(source, str) else source)
         return self._images[media]
 
-    def _local(self, source: Any) -> Any:
+    def _local(self, source: str) -> str:
         """A row keeps its URL only where the user has allowed fetching."""
         return urls.fetch(source, self.timeout) if is_url(source) else source
-
-
-def frames_inside(index: VideoIndex, media: Media) -> np.ndarray:
-    """The times of the frames between a clip's start and end."""
-    start, end = media.options.get("video_start", 0.0), media.options.get("video_end", math.inf)
-    inside = index.times[(index.times >= start) & (index.times <= end)]
-    if not len(inside):
-        raise RowError(f"the video {index.path} has no frame between {start:g} s and {end:g} s")
-    return inside
