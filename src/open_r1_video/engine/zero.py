@@ -57,10 +57,18 @@ def start(on_cpu: bool, timeout: int) -> None:
             probe.bind(("127.0.0.1", 0))
             port = str(probe.getsockname()[1])
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
+    _time_out_groups_after(timeout)
     if on_cpu:
         # This optional op compiles for minutes and leaves files in /dev/shm.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed("gloo", timeout=timedelta(seconds=timeout))
+
+
+def _time_out_groups_after(seconds: int) -> None:
+    """ZeRO communicates in a group of its own, which DeepSpeed makes with torch's default: 10 minutes under NCCL."""
+    from deepspeed.comm.torch import TorchBackend
+
+    TorchBackend.new_group = lambda _, ranks: torch.distributed.new_group(ranks, timeout=timedelta(seconds=seconds))
 
 
 @contextlib.contextmanager
