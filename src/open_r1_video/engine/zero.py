@@ -122,6 +122,12 @@ def master(parameter: nn.Parameter) -> torch.Tensor:
     return whole(parameter) if exact is None else exact
 
 
+def require_readable_masters(section: ZeroSection) -> None:
+    """For a run that calls `master` in 16 bits. With this option DeepSpeed would return another parameter's values."""
+    if section.get("round_robin_gradients") and section.get("stage") in (1, 2):
+        raise UserError("--teacher ema cannot read the weights under round_robin_gradients: remove it from the config")
+
+
 def call_inside(
     module: nn.Module, entry: nn.Module, function: Callable[..., tuple[torch.Tensor, Extra]], argument: object
 ) -> tuple[torch.Tensor, Extra]:
