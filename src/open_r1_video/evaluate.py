@@ -1,7 +1,7 @@
-"""Measure the accuracy of a checkpoint, a LoRA adapter or a served model, with the prompts that it was trained on."""
+"""Score a checkpoint, a LoRA adapter or a served model, on data files or on benchmarks by name."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,14 +12,17 @@ from open_r1_video import cli
 from open_r1_video.data.dataset import SampleSet, load_sources
 from open_r1_video.data.sources import open_sources
 from open_r1_video.errors import UserError, notify
-from open_r1_video.evaluation.collecting import Results, collect
+from open_r1_video.evaluation.benchmarks import suite
+from open_r1_video.evaluation.benchmarks.entry import Benchmark
+from open_r1_video.evaluation.budget import warn_of_overrides
+from open_r1_video.evaluation.collecting import Model, Results, collect
 from open_r1_video.evaluation.comparison import compare, read_run
 from open_r1_video.evaluation.conditions import ALL_SECTIONS, STUDENT, conditions
 from open_r1_video.evaluation.config import EvaluateConfig, EvaluateFlags
 from open_r1_video.evaluation.local import LocalModel
 from open_r1_video.evaluation.predictions import regrade
-from open_r1_video.evaluation.ranks import rank
-from open_r1_video.evaluation.results import make_folder, write_json, write_results
+from open_r1_video.evaluation.ranks import process_group, rank
+from open_r1_video.evaluation.results import make_folder, write_json, write_results, write_submission
 from open_r1_video.evaluation.self_eval_flags import translate
 from open_r1_video.evaluation.served import ServedModel
 from open_r1_video.evaluation.statistics import Line
@@ -29,31 +32,74 @@ from open_r1_video.settings.fields import listed
 def main(argv: Sequence[str] | None = None) -> Line:
     given = translate(cli.parse_settings(EvaluateFlags, argv, __doc__))
     args = EvaluateConfig.of(given)
-    others = [read_run(place) for place in listed(args.compare)]
     if args.only_compares:
-        comparison = compare(others[0], others[1])
+        first, second = listed(args.compare)
+        is_suite = suite.benchmarks_in(first) or suite.benchmarks_in(second)
+        comparison = suite.compare_suites(first, second) if is_suite else compare(read_run(first), read_run(second))
         if "output_dir" in given:
             write_json(make_folder(args) / "comparison.json", comparison)
         return comparison
 
-    data = load_rows(args)
-    if args.predictions:
-        results: Results = {STUDENT: [*regrade(args.predictions, data, bool(args.max_eval_samples))]}
+    with process_group():
+        if not args.benchmark:
+            data = load_rows(args)
+            return evaluate(open_model(args), data, args, given)
+        model = open_model(args)  # a wrong name should not wait for the downloads
+        summaries = {}
+        for name, benchmark, data, own_args in suite.prepare(args):
+            notify(f"== {name}")
+            summaries[name] = evaluate(model, data, own_args, given, benchmark)
+        return suite.write_table(summaries, args) if rank() == 0 else {}
+
+
+def evaluate(
+    model: Model | None,
+    data: SampleSet,
+    args: EvaluateConfig,
+    given: Collection[str] = (),
+    benchmark: Benchmark | None = None,
+) -> Line:
+    """One set of rows, into one folder. `given` names the flags that the user set. Rank 0 returns the summary."""
+    others = [read_run(place) for place in listed(args.compare)]
+    if model is None:
+        results: Results = {STUDENT: [*regrade(str(args.predictions), data, bool(args.max_eval_samples))]}
         make_folder(args)
     else:
-        model = ServedModel(args) if args.api_base else LocalModel(args)
         make_folder(args)
         for warning in data.warnings:
             notify(f"Warning: {warning}")
+        if rank() == 0:
+            warn_of_overrides(model.builder, data.samples, given)
         results = collect(model, conditions(data.samples, args) if args.teacher_gap else {STUDENT: data.samples}, args)
-    return write_results(results, data, args, others) if rank() == 0 else {}
+    if rank() > 0:
+        return {}
+    return (
+        write_submission(results, data, args)
+        if args.submission
+        else write_results(results, data, args, others, benchmark)
+    )
+
+
+def open_model(args: EvaluateConfig) -> Model | None:
+    return None if args.predictions else ServedModel(args) if args.api_base else LocalModel(args)
 
 
 def load_rows(args: EvaluateConfig) -> SampleSet:
     sources = open_sources(
         args, args.jsonl_path, replace(args, **ALL_SECTIONS), args.prompt_template, args.teacher_context_field
     )
-    data = load_sources(sources, for_grading=True, with_context=args.teacher_gap, with_media=not args.predictions)
+    data = load_sources(
+        sources,
+        for_grading=not args.submission,
+        with_context=args.teacher_gap,
+        with_media=not args.predictions,
+        teaches=lambda sample: True,  # there is no teacher here, and so nothing to warn of
+    )
+    if not data.samples and data.skipped and all("no answer" in skip.reason for skip in data.skipped):
+        raise UserError(
+            f"no row has an answer, such as {data.skipped[0]}. --field_map answer=NAME names their field; "
+            "--submission true does without"
+        )
     data.require_usable(args.max_skipped_ratio)
     data.keep_random(args.max_eval_samples, args.seed)
     if args.teacher_gap and not any(sample.has_context for sample in data.samples):

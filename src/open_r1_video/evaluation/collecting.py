@@ -12,6 +12,7 @@ from open_r1_video.data.media.locator import is_url
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import notify
 from open_r1_video.evaluation import fingerprints, recorded
+from open_r1_video.evaluation.builder import EvaluationBuilder
 from open_r1_video.evaluation.conditions import STUDENT
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.ranks import gather, process_group, rank, world_size
@@ -22,6 +23,7 @@ Results = dict[str, list[Line | Skip]]  # for each condition
 
 
 class Model(Protocol):
+    builder: EvaluationBuilder
     unchecked: str  # what may have changed without changing `identity`; empty if nothing
 
     def identity(self) -> object: ...

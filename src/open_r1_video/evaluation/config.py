@@ -1,10 +1,11 @@
 """evaluate.py's settings."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from open_r1_video.errors import UserError, notify, require_at_least, require_one_of
 from open_r1_video.evaluation import recorded
+from open_r1_video.evaluation.benchmarks.catalog import BENCHMARKS, parse_benchmarks
 from open_r1_video.evaluation.self_eval_flags import SelfEvalFlags
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.data import DataConfig
@@ -24,8 +25,11 @@ class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
         "", "A model's folder or Hub id, a LoRA adapter's folder, or a served model's name."
     )
     output_dir: str = setting("output/evaluate", "Where predictions.jsonl and summary.json go.")
+    benchmark: str | None = several(f"In place of data files, each as NAME or NAME=FOLDER: {', '.join(BENCHMARKS)}.")
+    benchmark_dir: str | None = setting(None, "Holds a folder for each benchmark; by default $HF_HOME/benchmarks.")
+    submission: bool = setting(False, "For rows without answers: write submission.json, and no scores.")
     settings_from: str | None = setting(None, "Use the frames and prompt of this training run or evaluation.")
-    benchmark_prompt: bool = setting(True, "Ask in each benchmark's own words, unless a template or mode is given.")
+    benchmark_prompt: bool = setting(True, "Ask in each benchmark's own words, and not in --prompt_template's.")
     mode: str = setting("thinking", "thinking, or direct for the answer alone.")
     force_answer: bool = setting(False, "Close a thought that has no answer yet, and ask for one.")
     num_repeats: int = setting(1, "Sampled replies for each row. A row's score is their mean.")
@@ -58,8 +62,7 @@ class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
             raise UserError("--compare takes one run to compare this one with, or two runs and no model")
         if self.only_compares:
             return
-        if not self.jsonl_path:
-            raise UserError("--jsonl_path is required")
+        self._check_data()
         if self.predictions:
             if used := [name for name in _FOR_A_MODEL if getattr(self, name) != getattr(EvaluateConfig, name)]:
                 raise UserError(f"--{used[0]} needs a model, and --predictions uses none")
@@ -75,6 +78,18 @@ class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
             raise UserError(
                 "--prompt_opened_thought is for --api_base or --predictions: a local model's template tells"
             )
+
+    def _check_data(self) -> None:
+        if self.benchmark:
+            parse_benchmarks(listed(self.benchmark))
+            if used := [each.name for each in fields(DataConfig) if getattr(self, each.name) != each.default]:
+                raise UserError(f"--{used[0]} is for data files. --benchmark finds its own, or takes NAME=FOLDER")
+        elif not self.jsonl_path:
+            raise UserError("--jsonl_path is required, or --benchmark")
+        elif self.benchmark_dir:
+            raise UserError("--benchmark_dir needs --benchmark")
+        if self.submission and (self.compare or self.teacher_gap or self.num_repeats > 1):
+            raise UserError("--compare, --teacher_gap and --num_repeats need answers, and a submission has none")
 
     def _check_server(self, address: str) -> None:
         if not address.startswith(("http://", "https://")):
@@ -104,6 +119,15 @@ class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
         implied: dict[str, object] = {}
         if given.get("mode") == "direct":
             implied.update(prompt_template=DIRECT_TEMPLATE, completion_prefix=None)
+        asks_otherwise = "prompt_template" in given or given.get("mode") == "thinking"
+        if given.get("benchmark") and given.get("benchmark_prompt", inherited.get("benchmark_prompt", True)):
+            if asks_otherwise and "benchmark_prompt" in given:
+                raise UserError("--benchmark_prompt true leaves no place for --prompt_template or --mode thinking")
+            implied["benchmark_prompt"] = not asks_otherwise
+            if not asks_otherwise:  # a trained model and its base are then asked alike
+                implied.update(prompt_template=cls.prompt_template, completion_prefix=None)
+                if inherited and "benchmark_prompt" not in inherited | given:
+                    notify(f"Each benchmark asks in its own words. --benchmark_prompt false uses {source}'s prompt.")
         if given.get("temperature") == 0:
             implied.update(top_p=1.0, top_k=0, num_repeats=1)
         elif not inherited.get("temperature") and (given.get("top_p", 1) != 1 or given.get("top_k", 0) not in (0, -1)):

@@ -12,13 +12,13 @@ from open_r1_video.data.dataset import Skip
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation import fingerprints
+from open_r1_video.evaluation.builder import EvaluationBuilder
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.statistics import Line
 from open_r1_video.generation.answering import answer_all
 from open_r1_video.models import devices, loading
 from open_r1_video.models.prompts import THOUGHT_END
 from open_r1_video.settings.decoding import Decoding
-from open_r1_video.teacher.prompts import TeacherExampleBuilder
 
 
 class LocalModel:
@@ -28,10 +28,10 @@ class LocalModel:
         self.args, self.base = args, loading.adapter_base(args.model_name_or_path)
         self.device = devices.choose_device(args.use_cpu)
         family = loading.load_family(self.base or args.model_name_or_path)
-        self.builder = TeacherExampleBuilder(family, args, args)
+        self.builder = EvaluationBuilder(family, args, args)
         if args.mode == "direct" and self.builder.encode.opens_thought:
             closed = replace(args, completion_prefix=THOUGHT_END + (args.completion_prefix or ""))
-            self.builder = TeacherExampleBuilder(family, closed, args)
+            self.builder = EvaluationBuilder(family, closed, args)
 
     def identity(self) -> object:
         names = [name for name in (self.args.model_name_or_path, self.base) if name]

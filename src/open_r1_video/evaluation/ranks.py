@@ -29,6 +29,16 @@ def process_group() -> Iterator[None]:
     dist.destroy_process_group()  # not after an error, when it would wait for the other ranks
 
 
+@contextlib.contextmanager
+def rank_zero_first() -> Iterator[None]:
+    """The other ranks then find what it has fetched, or fetch their own on a node with another disk."""
+    if rank() > 0:
+        dist.barrier()
+    yield
+    if rank() == 0 and world_size() > 1:
+        dist.barrier()
+
+
 def gather(items: list[Item]) -> list[Item]:
     """Every rank's items, on every rank."""
     if world_size() == 1:

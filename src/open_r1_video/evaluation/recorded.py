@@ -7,6 +7,7 @@ from pathlib import Path
 
 from open_r1_video.config_files import read_yaml
 from open_r1_video.errors import UserError, one_line
+from open_r1_video.evaluation.statistics import Line
 from open_r1_video.runs.files import CONFIG_FILE
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.decoding import Decoding
@@ -33,18 +34,23 @@ def training_settings(folder: str) -> dict[str, object]:
     return _only(recorded, (*PROMPT_SETTINGS, *CONTEXT_SETTINGS, "video_timeout"))
 
 
-def evaluation_settings(place: str) -> dict[str, object]:
-    """Every setting of the evaluation that wrote this folder or its predictions.jsonl; nothing if that is unknown."""
+def read_summary(place: str) -> Line:
+    """Of the evaluation that wrote this folder or its predictions.jsonl; empty if there is none."""
     path = Path(place)
     file = (path.parent if path.name == "predictions.jsonl" else path) / SUMMARY_FILE
-    if not file.is_file():
-        return {}
     try:
-        settings = dict(json.loads(file.read_bytes()).get("settings", {}))
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    except (OSError, ValueError, TypeError) as error:
         raise UserError(f"cannot read {file}: {one_line(error)}") from None
+
+
+def evaluation_settings(place: str) -> dict[str, object]:
+    """Every setting behind that evaluation's replies; nothing if they are unknown."""
+    settings = read_summary(place).get("settings")
+    if not isinstance(settings, dict) or settings.get("predictions"):
+        return {}
     # The first release was always greedy, and recorded no such settings.
-    return {} if not settings or settings.get("predictions") else {**vars(Decoding()), "num_repeats": 1, **settings}
+    return {**vars(Decoding()), "num_repeats": 1, **settings}
 
 
 def settings_from(folder: str) -> dict[str, object]:

@@ -10,6 +10,8 @@ from open_r1_video.data.formats.files import write_lines
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation import statistics
+from open_r1_video.evaluation.benchmarks.entry import Benchmark, BenchmarkSample
+from open_r1_video.evaluation.benchmarks.scores import score_benchmark
 from open_r1_video.evaluation.collecting import Results
 from open_r1_video.evaluation.comparison import Run, compare
 from open_r1_video.evaluation.conditions import STUDENT
@@ -18,6 +20,11 @@ from open_r1_video.evaluation.predictions import PREDICTIONS_FILE
 from open_r1_video.evaluation.recorded import SUMMARY_FILE
 from open_r1_video.evaluation.statistics import Line, Lines, describe_accuracy, describe_difference
 from open_r1_video.runs.files import CONFIG_FILE
+from open_r1_video.tasks import grading
+from open_r1_video.tasks.choice import chosen_option
+from open_r1_video.tasks.replies import after_thought, final_answer, is_unfinished
+
+SUBMISSION_FILE = "submission.json"
 
 
 def make_folder(args: EvaluateConfig) -> Path:
@@ -33,11 +40,16 @@ def write_json(file: Path, value: Mapping[str, object]) -> None:
     file.write_text(json.dumps(value, indent=2), encoding="utf-8")
 
 
-def write_results(results: Results, data: SampleSet, args: EvaluateConfig, others: list[Run]) -> Line:
+def write_results(
+    results: Results, data: SampleSet, args: EvaluateConfig, others: list[Run], benchmark: Benchmark | None = None
+) -> Line:
     """Write the predictions and the summary, and return the latter. `others` may hold a run to compare with."""
     graded = write_predictions(results, data, args)
     lines = graded[STUDENT]
     summary = summarize(lines, data, args)
+    if benchmark:
+        summary["benchmark"] = official = score_benchmark(benchmark, lines)
+        print(f"{benchmark.title}'s {benchmark.metric}, by its own rule: {official['score']:.1%}")
     if args.teacher_gap:
         summary["teacher_gap"] = _teacher_gap(graded)
     try:
@@ -48,10 +60,24 @@ def write_results(results: Results, data: SampleSet, args: EvaluateConfig, other
     return summary
 
 
+def write_submission(results: Results, data: SampleSet, args: EvaluateConfig) -> Line:
+    """For rows without answers. A row that got no answer, or was skipped, is empty in the file and never guessed."""
+    options = {sample.origin.id: sample.options for sample in data.samples}
+    ungraded = [line if isinstance(line, Skip) else _ungraded(line, options[line["id"]]) for line in results[STUDENT]]
+    lines = write_predictions({STUDENT: ungraded}, data, args)[STUDENT]
+    answers = {str(line["id"]): line["prediction"] or "" for line in lines}
+    file = Path(args.output_dir, SUBMISSION_FILE)
+    write_json(file, answers | {str(skip.origin.id): "" for skip in data.skipped})
+    summary = {"submission": str(file), "rows": len(lines), **_reply_shares(lines, data)}
+    print(f"{file} has {len(lines)} rows' replies: {summary['unanswered']:.1%} unanswered, {len(data.skipped)} skipped")
+    write_json(file.with_name(SUMMARY_FILE), {**summary, "settings": vars(args)})
+    return summary
+
+
 def write_predictions(results: Results, data: SampleSet, args: EvaluateConfig) -> dict[str, list[Line]]:
     """Write each condition's lines and the skipped rows, and refuse to go on if those are too many."""
     output = Path(args.output_dir)
-    asked = {str(sample.origin.id): _question_and_video(sample) for sample in data.samples}
+    asked = {str(sample.origin.id): _about(sample) for sample in data.samples}
     graded = {
         name: [{**line, **asked[str(line["id"])]} for line in lines if not isinstance(line, Skip)]
         for name, lines in results.items()
@@ -80,15 +106,22 @@ def summarize(lines: Lines, data: SampleSet, args: EvaluateConfig) -> Line:
     overall = statistics.accuracy(lines)
     summary: Line = {
         **overall,
-        "skipped": len(data.skipped),
-        "unanswered": fmean(line["prediction"] is None for line in lines),
-        **{name: fmean(line[name] for line in lines) for name in ("truncated", "forced")},
+        **grading.summarize(lines),
+        **_reply_shares(lines, data),
         "by_category": statistics.by("category", lines),
         "by_file": statistics.by("file", lines),
+        "by_source": {
+            name: {**statistics.accuracy(group), **grading.summarize(group)}
+            for name, group in statistics.grouped("source", lines).items()
+        },
     }
-    print(f"Accuracy {describe_accuracy(overall)}; {len(data.skipped)} skipped. See {args.output_dir}")
+    label = "Mean over rows" if args.benchmark else "Accuracy"
+    print(f"{label} {describe_accuracy(overall)}; {len(data.skipped)} skipped. See {args.output_dir}")
+    if metrics := grading.summarize(lines):
+        print(", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
     print(", ".join(f"{summary[name]:.1%} {name}" for name in ("unanswered", "truncated", "forced")))
-    for groups in (groups for groups in (summary["by_file"], summary["by_category"]) if len(groups) > 1):
+    origins = summary["by_source"] or summary["by_file"]
+    for groups in (groups for groups in (origins, summary["by_category"]) if len(groups) > 1):
         print(*(f"  {name}: {describe_accuracy(group)}" for name, group in groups.items()), sep="\n")
     if len(repeats := statistics.by("repeat", lines)) > 1:
         each = [repeats[key]["accuracy"] for key in sorted(repeats, key=int)]
@@ -116,7 +149,24 @@ def _teacher_gap(graded: Mapping[str, Lines]) -> Line:
     return gaps
 
 
-def _question_and_video(sample: Sample) -> Line:
-    """A prebuilt prompt has no question of its own, so its last turn stands for it."""
-    question = sample.question or "".join(part for part in sample.turns[-1].parts if isinstance(part, str))
-    return {"question": question, "video": sample.video.source if sample.video else None}
+def _reply_shares(lines: Lines, data: SampleSet) -> Line:
+    return {
+        "skipped": len(data.skipped),
+        "unanswered": fmean(line["prediction"] is None for line in lines),
+        **{name: fmean(line[name] for line in lines) for name in ("truncated", "forced")},
+    }
+
+
+def _ungraded(line: Line, options: Mapping[str, str]) -> Line:
+    response = line["response"]
+    said = "" if is_unfinished(response, line["prompt_opened_thought"]) else final_answer(after_thought(response))
+    kept = {name: value for name, value in line.items() if name not in ("answer", "score", "task", "metrics")}
+    return {**kept, "prediction": chosen_option(said, options) if options else said or None}
+
+
+def _about(sample: Sample) -> Line:
+    """What a line of predictions says of its row, so that it can be read without the data."""
+    about: Line = {"question": sample.problem.question, "video": sample.video.source if sample.video else None}
+    if sample.source:
+        about["source"] = sample.source
+    return {**about, "groups": dict(sample.groups)} if isinstance(sample, BenchmarkSample) else about

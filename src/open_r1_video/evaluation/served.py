@@ -16,6 +16,7 @@ from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import RowError, UserError, notify, one_line
 from open_r1_video.evaluation import fingerprints
+from open_r1_video.evaluation.builder import EvaluationBuilder
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.statistics import Line
 from open_r1_video.generation.answering import FORCED_TOKENS, result_of
@@ -24,7 +25,6 @@ from open_r1_video.models.prompts import THOUGHT_END, Prompt
 from open_r1_video.models.qwen import fit_to_grid
 from open_r1_video.settings.fields import listed
 from open_r1_video.tasks.replies import closes_thought, is_unfinished
-from open_r1_video.teacher.prompts import TeacherExampleBuilder
 
 _RETRIES = 4  # the client waits between them, for as long as Retry-After asks
 _ASK_AGAIN = "Stop thinking. Give only your final answer, inside <answer> </answer> tags."
@@ -53,7 +53,7 @@ class ServedModel:
 
         self.args, self.has_guessed = args, False
         family = cast(Family, _Frames())
-        self.builder = TeacherExampleBuilder(family, args, args, encode=lambda turns: Prompt([], tuple(turns)))
+        self.builder = EvaluationBuilder(family, args, args, encode=lambda turns: Prompt([], tuple(turns)))
         key = os.environ.get("OPENAI_API_KEY") or "none"  # the client insists on one
         self.client = openai.OpenAI(base_url=args.api_base, api_key=key, timeout=args.api_timeout, max_retries=_RETRIES)
         models = self._list_models()
