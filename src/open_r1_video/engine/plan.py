@@ -29,6 +29,7 @@ class Workload:
     has_reference: bool = False  # a frozen copy of the weights that train
     repeats: int = 1  # optimizer steps on each batch of rows
     rollout_steps: int = 1  # optimizer steps whose rollouts are sampled together
+    samples: bool = True  # whether its steps have rollouts at all
 
     @property
     def keeps_rollouts(self) -> bool:

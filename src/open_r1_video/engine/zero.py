@@ -112,6 +112,23 @@ def whole(parameter: nn.Parameter) -> torch.Tensor:
         return parameter.detach().clone()
 
 
+def keep_shard_inside(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    """Make this rank's shard of a frozen parameter a view of its full `value`, so that ZeRO-3 holds no second copy."""
+    if (shard := getattr(parameter, "ds_tensor", None)) is not None:
+        start = torch.distributed.get_rank() * len(shard)
+        view = value.flatten()[start : start + len(shard)]
+        # A shard that is padded, offloaded, quantized or dealt in another order stays as it is.
+        if (view.device, view.dtype) == (shard.device, shard.dtype) and torch.equal(view, shard):
+            shard.data = view
+
+
+def separate_shard(parameter: nn.Parameter) -> None:
+    """Undo `keep_shard_inside`, so that the full value can be freed."""
+    shard = getattr(parameter, "ds_tensor", None)
+    if shard is not None and shard.untyped_storage().nbytes() == full_shape(parameter).numel() * shard.itemsize:
+        shard.data = shard.clone()
+
+
 def master(parameter: nn.Parameter) -> torch.Tensor:
     """Like `whole`, but the optimizer's fp32 copy where the model holds a rounded one."""
     if parameter.dtype == torch.float32:

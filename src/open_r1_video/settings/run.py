@@ -72,8 +72,10 @@ class OutputSettings(Settings):
 class DryRunSettings(Settings):
     dry_run: bool = setting(False, "Load no weights: check the data, and print prompts, lengths, steps and memory.")
     dry_run_gpus: int | None = setting(None, "The number of GPUs that a dry run plans for; by default this launch's.")
+    dry_run_gpu_gb: float = setting(80.0, "The memory of each of those GPUs, in GB.")
     dry_run_rows: int = setting(32, "Rows that a dry run decodes and measures; 0 is all.")
 
     def check(self) -> None:
         require_at_least(self, 1, "dry_run_gpus")
+        require_positive(self, "dry_run_gpu_gb")
         require_at_least(self, 0, "dry_run_rows")

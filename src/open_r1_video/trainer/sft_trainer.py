@@ -13,6 +13,7 @@ from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.data.dialogues import join_rows
 from open_r1_video.data.samples import Sample
 from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.plan import Workload
 from open_r1_video.engine.run_data import GivenRows, run_data
 from open_r1_video.engine.step import in_parts
 from open_r1_video.engine.trainer import Prepared, VideoTrainer
@@ -34,6 +35,10 @@ class SFTConfig(RunConfig):
     include_reasoning: bool = setting(True, "Learn the rows' reasoning, and not only their answers.")
     max_completion_length: int = setting(4096, "Tokens in a reply. A row with a longer one is skipped.")
     learning_rate: float = setting(1e-5, "The peak learning rate.")
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(samples=False)
 
 
 class Passage(NamedTuple):
