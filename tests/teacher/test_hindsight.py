@@ -12,6 +12,7 @@ from open_r1_video import sdpo
 from open_r1_video.errors import UserError
 
 BARE = {"id": "bare", "prompt": "Which?\nA. x\nB. y", "video": "short.mp4", "answer": "B", "hint": "zebra"}
+BARE["teacher_context"] = {}  # or the teacher would be shown the answer
 GROUP = ["<answer>A</answer><|im_end|>", "<think>Wombats.</think><answer>B</answer><|im_end|>", "<think>Hm"]
 
 
