@@ -26,8 +26,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             eval_dataset=held_out,
             processing_class=family.processor,
         )
-        trainer.train()
-        trainer.save_model()
+        with trainer.session():
+            trainer.train()
+            trainer.save_model()
     command.finish(trainer)
 
 

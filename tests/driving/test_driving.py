@@ -192,7 +192,7 @@ def test_a_resumed_run_and_a_reloaded_model_equal_the_first(tiny, media, tmp_pat
 
     whole.save_model()
     scenes = whole.train_dataset.samples
-    expected = DrivingModel(whole.student.eval(), whole.builder).predict(scenes)
+    expected = DrivingModel(whole.step.student.eval(), whole.builder).predict(scenes)
     for folder in (tmp_path / "whole", tmp_path / "whole/checkpoint-3"):
         for found, wanted in zip(DrivingModel.from_pretrained(folder).predict(scenes), expected, strict=True):
             assert found.text == wanted.text
@@ -201,7 +201,7 @@ def test_a_resumed_run_and_a_reloaded_model_equal_the_first(tiny, media, tmp_pat
     assert not any(loaded.values())
 
     further = make_trainer(str(tmp_path / "whole"), unlike_scenes(), media, tmp_path / "further", **settings)
-    assert_same_weights(weights(further.student.adaptors), weights(whole.student.adaptors))
+    assert_same_weights(weights(further.step.student.adaptors), weights(whole.step.student.adaptors))
     other = {**settings, "speed_as_text": design == "speed_token"}
     with pytest.raises(UserError, match="was trained with --speed_as_text"):
         make_trainer(str(tmp_path / "whole"), unlike_scenes(), media, tmp_path / "other", **other)

@@ -136,7 +136,7 @@ def test_a_failed_upload_warns_in_training_and_is_an_error_once_the_model_is_sav
 @pytest.mark.parametrize("kind", [SDPOConfig, GRPOConfig, SFTConfig])
 def test_the_settings_keep_the_token_but_never_write_it(kind):
     args = kind(use_cpu=True, report_to="none", **PUSH)
-    assert copy.deepcopy(args).hub_token == args.changed({}).hub_token == TOKEN
+    assert copy.deepcopy(args).hub_token == kind.with_keywords(args, {}).hub_token == TOKEN
     assert TOKEN not in f"{args} {args!r} {vars(args)} {args.to_json_string()} {args.recorded()} {pickle.dumps(args)}"
 
 

@@ -13,6 +13,7 @@ from support.clips import unlike_rows, write_rows
 from support.runs import (
     SDPO,
     SETTINGS,
+    SignalAt,
     assert_same_weights,
     deepspeed_command,
     flags,
@@ -25,7 +26,6 @@ from support.runs import (
     weights,
 )
 from support.slurm import wait_for
-from transformers import TrainerCallback
 
 from open_r1_video import sdpo
 from open_r1_video.engine import checkpoints
@@ -46,15 +46,6 @@ def wait_for_a_step(process, output):
     assert process.poll() is None, process.communicate()[1]
 
 
-class SignalAt(TrainerCallback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_begin(self, args, state, control, **kwargs):
-        if state.global_step + 1 == self.step:
-            os.kill(os.getpid(), signal.SIGUSR1)
-
-
 def test_a_signal_saves_at_the_end_of_the_step_unless_that_is_the_last(tiny, media, tmp_path):
     before, run = signal.getsignal(signal.SIGUSR1), (tiny(), unlike_rows(), media, tmp_path)
     with pytest.raises(Preempted) as stop:
@@ -65,14 +56,15 @@ def test_a_signal_saves_at_the_end_of_the_step_unless_that_is_the_last(tiny, med
 
 
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
-def test_resuming_a_finished_run_takes_no_step_and_names_changed_settings(tiny, media, tmp_path, capsys, strategy):
+def test_resuming_a_finished_run_takes_no_step_and_refuses_what_it_cannot_apply(tiny, media, tmp_path, strategy):
     run, settings = (tiny(), unlike_rows(), media, tmp_path), {"max_steps": 2, "save_strategy": strategy}
     first = train(*run, **settings)
     written = (tmp_path / "checkpoint-2/checkpoint.json").stat().st_mtime_ns
-    again = train(*run, resume="auto", temperature=0.5, save_steps=7, **settings)
+    with pytest.raises(UserError, match=r"although --temperature was 1\.0 and is now 0\.5\. "):
+        train(*run, resume="auto", temperature=0.5, save_steps=7, **settings)
+    again = train(*run, resume="auto", save_steps=7, **settings)
     assert_same_weights(weights(again.model), weights(first.model), 0)
     assert (len(metrics(tmp_path)), (tmp_path / "checkpoint-2/checkpoint.json").stat().st_mtime_ns) == (2, written)
-    assert "as it began: --temperature was 1.0 and is now 0.5.\n" in capsys.readouterr().err
 
 
 @pytest.mark.slow

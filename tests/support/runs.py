@@ -53,6 +53,15 @@ class StopAt(TrainerCallback):
             control.should_training_stop = True
 
 
+class SignalAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step + 1 == self.step:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+
 def make_trainer(model, rows, media, output, *, method="sdpo", extras=None, **settings):
     if method == "drive":
         args = DrivingConfig(output_dir=str(output), **{**DRIVE_SETTINGS, **settings})

@@ -68,10 +68,13 @@ class RunConfig(
     save_steps: float = setting(100, "Steps between checkpoints.")
     save_total_limit: int | None = setting(2, "Checkpoints kept.")
     dataloader_num_workers: int = setting(None, "Processes that decode video; by default up to 4, by the cores free.")
-    resume_from_checkpoint: str | None = setting(None, "A checkpoint's folder, or auto for the newest complete one.")
+    resume_from_checkpoint: str | None = setting(
+        None, "A checkpoint's or a run's folder; auto is the newest checkpoint."
+    )
 
     def __post_init__(self) -> None:
         self.given = {name: value for name, value in self._fields().items() if name != "hub_token"}
+        self._hidden: dict[str, object] = {}
         self._check_and_derive()
         self.plan = make_plan(self.given)
         vars(self).update(self.plan.fields)
@@ -143,20 +146,26 @@ class RunConfig(
     def overriding(self, **values: object) -> Iterator[None]:
         """Hide settings from a part of Trainer whose job we do ourselves."""
         before = {name: getattr(self, name) for name in values}
-        vars(self).update(values)
+        vars(self).update(values, _hidden=before | (hidden := self._hidden))
         try:
             yield
         finally:
-            vars(self).update(before)
+            vars(self).update(before, _hidden=hidden)
+
+    def unhidden(self, name: str) -> Any:
+        """A setting's value, even inside `overriding`."""
+        return self._hidden.get(name, getattr(self, name))
 
     def to_dict(self) -> dict[str, Any]:
         """Trainer's loggers want JSON, and a setting may hold a function."""
-        return {name: _plain(value) for name, value in super().to_dict().items()}
+        return {name: _plain(value) for name, value in (super().to_dict() | self._hidden).items()}
 
     def recorded(self) -> dict[str, object]:
         """Every effective setting, as plain values that `--config` reads back."""
         # Repeating a run must neither erase it nor tie it to this machine's lack of a GPU.
-        values = self._fields() | {"overwrite_output_dir": False, "use_cpu": self.given["use_cpu"]}
+        values = self._fields() | self._hidden | {"overwrite_output_dir": False, "use_cpu": self.given["use_cpu"]}
+        if self.resume_from_checkpoint != "auto":  # nor start it from the middle
+            values["resume_from_checkpoint"] = None
         return {name: _plain(value) for name, value in values.items() if name not in _NOT_RECORDED}
 
     def _fields(self) -> dict[str, object]:

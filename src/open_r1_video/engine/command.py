@@ -6,13 +6,12 @@ from typing import TypeVar
 
 from accelerate import PartialState
 
-from open_r1_video import cli
 from open_r1_video.data.dataset import SampleSet
-from open_r1_video.engine import preemption
+from open_r1_video.engine import lock, preemption, resuming
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.engine.checkpoints import find_resume
 from open_r1_video.engine.dry_run import dry_run
 from open_r1_video.engine.failures import explaining_out_of_memory
+from open_r1_video.engine.given_settings import given_settings
 from open_r1_video.engine.trainer import VideoTrainer
 from open_r1_video.errors import UserError
 from open_r1_video.models import devices
@@ -25,16 +24,20 @@ Config = TypeVar("Config", bound=RunConfig)
 
 def parse(config_class: type[Config], argv: Sequence[str] | None, description: str | None) -> Config:
     """Flags and `--config`. An `--output_dir` that holds another run is refused here, before anything slow."""
-    args = config_class(**cli.parse_settings(config_class, argv, description))
+    args = config_class(**given_settings(config_class, argv, description))
     if not args.model_name_or_path:
         raise UserError("--model_name_or_path is required")
     if not args.dry_run:
-        find_resume(args, args.resume_from_checkpoint)
+        if args.should_save:
+            lock.require_free(args.output_dir)
+        resuming.find_resume(args, args.resume_from_checkpoint)
     return args
 
 
 def announce(method: type[VideoTrainer], args: RunConfig, rows: SampleSet, held_out: SampleSet | None) -> Family:
     """Check the model without reading its weights, and print the banner. With `--dry_run`, print the whole plan."""
+    if not args.dry_run and (checkpoint := resuming.find_resume(args, args.resume_from_checkpoint)):
+        resuming.changes_since(checkpoint, args, len(rows))
     family = load_family(str(args.model_name_or_path), needs_weights=not args.dry_run)
     method.check(args, family)
     builder = method.make_builder(args, family)
@@ -48,7 +51,7 @@ def announce(method: type[VideoTrainer], args: RunConfig, rows: SampleSet, held_
 @contextlib.contextmanager
 def running(args: RunConfig) -> Iterator[None]:
     """Around building, training and saving: a signal saves and stops, and running out of memory is explained."""
-    with preemption.listening(), explaining_out_of_memory(args):
+    with resuming.claim(args), preemption.listening(), explaining_out_of_memory(args):
         try:
             yield
         except preemption.Preempted as stop:
@@ -77,8 +80,9 @@ def train(kind: type[VideoTrainer], argv: Sequence[str] | None, description: str
     with running(args):
         model, processor = str(args.model_name_or_path), family.processor
         trainer = kind(model, args=args, train_dataset=rows, eval_dataset=held_out, processing_class=processor)
-        trainer.train()
-        trainer.save_model()
+        with trainer.session():
+            trainer.train()
+            trainer.save_model()
     finish(trainer)
 
 

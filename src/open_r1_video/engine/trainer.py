@@ -4,6 +4,7 @@ One optimizer step is `prepare_step`, which does all the work without gradient, 
 micro-batch, then the update. The weights do not change in between, so the step is exactly on-policy.
 """
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,14 +14,16 @@ from typing import Any, Generic, TypeVar
 import torch
 from peft import LoraConfig, PeftModel
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
 from open_r1_video.data.dataset import SampleSet, Skip
-from open_r1_video.engine import failures, hub, hub_token, preemption, saving, zero
+from open_r1_video.engine import failures, hub, hub_token, preemption, resuming, saving, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.checkpointer import Checkpointer
 from open_r1_video.engine.evaluation import Evaluator
+from open_r1_video.engine.hyperparameters import Hyperparameters
 from open_r1_video.engine.loader import ReadAhead, TrainLoader, likely_tokens
 from open_r1_video.engine.model_setup import ModelSource, check_lora_targets, prepare_model
 from open_r1_video.engine.recompute import Recompute
@@ -85,8 +88,9 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         """`settings`, such as `video_base_dir` or `max_pixels`, win over those in `args`."""
         if teacher_context_config:
             settings.update(subset(teacher_context_config, TeacherContextConfig))
-        if peft_config is not None or isinstance(model, PeftModel):
-            settings["use_peft"] = True
+        if adapter := model.active_peft_config if isinstance(model, PeftModel) else peft_config:
+            flags = {"lora_r": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
+            settings.update({flag: getattr(adapter, name, None) for flag, name in flags.items()}, use_peft=True)
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else model.name_or_path
         args = self.config_class.with_keywords(args, {**settings, "model_name_or_path": name})
         if args.dry_run:
@@ -124,9 +128,12 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         self.evaluator = Evaluator(self.weights, args)
         self.recompute = Recompute(self.step.student, self.family, args)
         self.watchdog = Watchdog(args, rows, self.run_log)
-        self.checkpointer = Checkpointer(args, len(rows))
+        self.checkpointer = Checkpointer(args, len(rows), student)
         self.checkpointer.include(self.weights, self.watchdog)
         self._batches = ReadAhead[list[Example | Skip]]()
+        self._has_own_optimizer = optimizers == (None, None)
+        self._hyperparameters: Hyperparameters | None = None
+        self._in_session = False
         self._first_step = 0  # where this call of `train` began
         self.setup()
 
@@ -191,25 +198,46 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
     # Trainer's loop calls these.
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *arguments: Any, **options: Any) -> TrainOutput:
-        args, failure = self.args, None
+        args, folder = self.args, Path(self.args.output_dir)
         self.watchdog.reset()
         requested = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        resumed = self.checkpointer.resume(requested)
-        try:
-            with (
-                preemption.listening(),
-                failures.explaining_out_of_memory(args),
-                failures.explaining_failed_write(Path(args.output_dir), only_if_full=True),
-            ):
-                output = super().train(str(resumed) if resumed else None, *arguments, **options)
+        with (
+            self.session(),
+            preemption.listening(),
+            failures.explaining_out_of_memory(args),
+            failures.explaining_failed_write(folder, only_if_full=True),
+            # With a limit of 1, Trainer would end by deleting the newest checkpoint in favour of the best.
+            args.overriding(save_total_limit=None if args.save_total_limit == 1 else args.save_total_limit),
+        ):
+            resumed = self.checkpointer.resume(requested)
+            output = super().train(str(resumed) if resumed else None, *arguments, **options)
             if self.watchdog.reason_to_stop:
                 raise self.watchdog.reason_to_stop
             return output
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[None]:
+        """Holds the output folder, and ends by closing the logs. Save inside it, so that no logger can delay that."""
+        if self._in_session:
+            yield
+            return
+        self._in_session, failure = True, None
+        try:
+            with resuming.claim(self.args):
+                yield
         except BaseException as error:
             failure = error
             raise
         finally:
+            self._in_session = False
             self.run_log.close(failure)
+
+    def create_scheduler(self, *arguments: Any, **options: Any) -> LRScheduler:
+        """Trainer calls this just before it loads a checkpoint's optimizer."""
+        scheduler = super().create_scheduler(*arguments, **options)
+        if self._has_own_optimizer and getattr(self.optimizer, "param_groups", None):
+            self._hyperparameters = Hyperparameters(self.optimizer, scheduler)
+        return scheduler
 
     def get_train_dataloader(self) -> TrainLoader:
         loader = TrainLoader(Examples(self.train_dataset.samples, self.builder), self.row_costs(), self.args)
@@ -311,7 +339,8 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         """The one private method of Trainer that we extend. A test notices when it changes."""
-        folder = self.checkpointer.save(self.state, lambda: Trainer._save_checkpoint(self, model, trial))
+        is_stopping = self.watchdog.reason_to_stop is not None
+        folder = self.checkpointer.save(self.state, lambda: Trainer._save_checkpoint(self, model, trial), is_stopping)
         if folder and self.args.push_to_hub and self.args.should_save and not self.watchdog.preempted:
             hub.push_checkpoint(self, folder)
 
@@ -340,7 +369,7 @@ class _Events(TrainerCallback):
         trainer._first_step = trainer.state.global_step
         trainer.weights.invalidate(frozen_too=True)
         trainer.run_log.open(trainer.state.global_step, trainer.train_dataset.skipped)
-        trainer.checkpointer.begin(trainer.state)
+        trainer.checkpointer.begin(trainer.state, trainer._hyperparameters)
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self.updated = drop_gradient_unless_finite(

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import TrainerControl, TrainerState
 
 from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet
-from open_r1_video.engine import checkpoints, preemption, zero
+from open_r1_video.engine import checkpoints, lock, preemption, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.run_log import RunLog
 from open_r1_video.errors import UserError
@@ -37,6 +37,8 @@ class Watchdog:
 
     def after_step(self, state: TrainerState, control: TrainerControl, step: StepSummary, updated: bool) -> None:
         """`updated` is false if the gradient was not finite."""
+        if self.args.should_save:
+            lock.require_still_ours(self.args.output_dir)
         asked = reduce(torch.tensor(int(preemption.requested()), device=self.args.device), "sum")
         if problem := _not_finite(step.rows, updated, state.global_step) or self._too_many_skipped():
             self._stop(state, control, UserError, problem)

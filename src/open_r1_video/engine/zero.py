@@ -173,3 +173,21 @@ def call_inside(
 def step_was_refused(engine: Any) -> bool:
     """Whether the engine dropped its last update for a gradient that was not finite."""
     return not engine.was_step_applied()
+
+
+def clipping(optimizer: torch.optim.Optimizer) -> float | None:
+    """The gradient norm's bound, which DeepSpeed's optimizers keep and save themselves. None for other optimizers."""
+    return getattr(getattr(optimizer, "optimizer", None), "clip_grad", None)
+
+
+def set_clipping(optimizer: Any, bound: float | None) -> None:
+    if bound is not None:
+        optimizer.optimizer.clip_grad = bound
+
+
+def repeat_scheduler_step(scheduler: Any) -> bool:
+    """Set the present step's rate again, if this is a scheduler of a DeepSpeed config. Returns whether it is."""
+    own = getattr(scheduler, "scheduler", None)
+    if is_deepspeeds := hasattr(own, "last_batch_iteration"):
+        scheduler.scheduler.step(scheduler.scheduler.last_batch_iteration)
+    return is_deepspeeds

@@ -1,0 +1,95 @@
+"""What a changed setting does when a run is resumed. Each takes effect or is refused; none is ignored."""
+
+import dataclasses
+import functools
+import json
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+from transformers import TrainingArguments
+
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.runs.files import CONFIG_FILE
+from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.settings.data import DataConfig
+from open_r1_video.settings.distillation import DistillationSettings
+from open_r1_video.settings.model import LoraSettings, ModelSettings
+from open_r1_video.settings.prompts import DecoderSettings, PromptConfig
+from open_r1_video.settings.rewards import PolicySettings, RewardSettings
+from open_r1_video.settings.run import DryRunSettings, OutputSettings, RowSettings, SamplingSettings, StepSettings
+
+
+class Effect(Enum):
+    APPLIES = "It takes effect from the resumed step on, with a warning, as it changes what is learnt."
+    HARMLESS = "It takes effect, and does not change what is learnt."
+    REFUSED = "The checkpoint's contents depend on it."
+    BY_CONTENT = "It says where rows or weights are. They may move, so what is found there is compared instead."
+
+
+# Groups of settings, and names for the exceptions and for TrainingArguments' own. The first match decides.
+RULES: list[tuple[Effect, type | str]] = [
+    (Effect.REFUSED, "use_peft lora_r lora_alpha lora_target_modules freeze_vision teacher num_iterations"),
+    (Effect.REFUSED, "optim optim_args optim_target_modules variant route_encoder speed_as_text"),
+    (Effect.BY_CONTENT, "model_name_or_path data_dir image_base_dir eval_data_dir"),
+    (Effect.APPLIES, "learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm"),
+    (Effect.APPLIES, "max_steps num_train_epochs lr_scheduler_type lr_scheduler_kwargs warmup_steps"),
+    (Effect.APPLIES, "seed data_seed train_sampling_strategy dataloader_drop_last ignore_data_skip"),
+    (Effect.APPLIES, "bf16 fp16 tf32 neftune_noise_alpha"),
+    # A step's number of rows is refused, however it is split; `warmup_ratio` and `torch_dtype` show in what they set.
+    (Effect.HARMLESS, StepSettings),
+    (Effect.HARMLESS, "torch_dtype attn_implementation rollout_batch_size max_skipped_ratio leak_phrases"),
+    (Effect.HARMLESS, DecoderSettings),
+    (Effect.HARMLESS, OutputSettings),
+    (Effect.HARMLESS, DryRunSettings),
+    (Effect.BY_CONTENT, DataConfig),
+    (Effect.BY_CONTENT, RowSettings),
+    (Effect.APPLIES, ModelSettings),
+    (Effect.APPLIES, LoraSettings),
+    (Effect.APPLIES, PromptConfig),
+    (Effect.APPLIES, SamplingSettings),
+    (Effect.APPLIES, TeacherContextConfig),
+    (Effect.APPLIES, DistillationSettings),
+    (Effect.APPLIES, RewardSettings),
+    (Effect.APPLIES, PolicySettings),
+    # The rest are about saving, logging, evaluating, uploading, and how a step is spread over devices.
+    (Effect.HARMLESS, TrainingArguments),
+]
+_LORA_SETTINGS = ("lora_r", "lora_alpha", "lora_dropout", "lora_target_modules")
+
+
+class Change(NamedTuple):
+    name: str
+    was: object
+    now: object
+    effect: Effect
+
+    def __str__(self) -> str:
+        return f"--{self.name} was {self.was} and is now {self.now}"
+
+
+@functools.cache
+def effect_of(name: str) -> Effect:
+    """A setting that no rule names, such as a method's own, applies."""
+    for effect, where in RULES:
+        if name in (where.split() if isinstance(where, str) else (each.name for each in dataclasses.fields(where))):
+            return effect
+    return Effect.APPLIES
+
+
+def changed_settings(checkpoint: Path, args: RunConfig) -> list[Change]:
+    was, now = yaml.safe_load((checkpoint / CONFIG_FILE).read_bytes()), args.recorded()
+    if (adapter := checkpoint / "adapter_config.json").exists():  # the first release did not record a `peft_config`
+        saved = json.loads(adapter.read_bytes())
+        was.update(lora_r=saved["r"], lora_alpha=saved["lora_alpha"], lora_dropout=saved["lora_dropout"])
+    names = [name for name in was if name in now and (args.use_peft or name not in _LORA_SETTINGS)]
+    changed = (name for name in names if _meaning(name, was[name]) != _meaning(name, now[name]))
+    return [Change(name, was[name], now[name], effect_of(name)) for name in changed]
+
+
+def _meaning(name: str, value: object) -> object:
+    """Equal for two spellings of one choice."""
+    if name == "optim":  # the default follows the version of torch
+        return str(value).removesuffix("_fused")
+    return set(value) if name == "lora_target_modules" and isinstance(value, list) else value

@@ -1,0 +1,94 @@
+"""A command's settings, from its flags, its `--config`, and the checkpoint that it resumes, in that order of rank."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from open_r1_video import cli
+from open_r1_video.engine import checkpoints, resuming
+from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.errors import UserError, notify
+from open_r1_video.runs.files import CONFIG_FILE
+
+Values = dict[str, Any]  # by field of a `RunConfig`
+
+# A setting, and another that overrides it. So giving the first also drops the second from any source of lower rank.
+_OVERRIDDEN_BY = {
+    "warmup_ratio": "warmup_steps",
+    "rows_per_step": "gradient_accumulation_steps",
+    "bf16": "torch_dtype",
+    "fp16": "torch_dtype",
+    "dataset_split": "dataset_train_split",
+}
+_NAMES_ROWS = ("jsonl_path", "dataset_name", "data_dir")
+
+
+def given_settings(kind: type[RunConfig], argv: Sequence[str] | None, description: str | None) -> Values:
+    finder = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", nargs="?", const="")
+    found, rest = finder.parse_known_args(argv)
+    if found.config == "":
+        raise UserError("argument --config: expected one argument")
+    flags = cli.parse_settings(kind, rest, description)
+    file = _read(kind, found.config) if found.config else {}
+    values = _over(flags, file)
+
+    requested = values.get("resume_from_checkpoint")
+    checkpoint = resuming.named_checkpoint(requested)
+    goes_on_in_place = "output_dir" not in flags and (checkpoint or resuming.is_automatic(requested))
+    if goes_on_in_place and _is_recorded(file) and (run := _run_of(Path(found.config).parent)):
+        values["output_dir"] = str(run)  # it may have moved since
+    if values.get("model_name_or_path") and any(map(values.get, _NAMES_ROWS)):
+        return values
+    if resuming.is_automatic(requested):
+        checkpoint = checkpoints.newest_whole(values.get("output_dir", kind.output_dir))
+    return _over(values, _settings_of(kind, checkpoint)) if checkpoint else values
+
+
+def _settings_of(kind: type[RunConfig], checkpoint: Path) -> Values:
+    manifest = checkpoints.read_manifest(checkpoint)
+    if manifest and (method := manifest["settings"]["method"]) != kind.method:
+        raise UserError(f"{checkpoint} belongs to a run of {method}, which this command, {kind.method}, cannot resume")
+    notify(f"Settings that are not given come from {checkpoint / CONFIG_FILE}.")
+    return _read(kind, str(checkpoint / CONFIG_FILE)) | {"output_dir": str(checkpoint.resolve().parent)}
+
+
+def _read(kind: type[RunConfig], config: str) -> Values:
+    values = cli.parse_settings(kind, [f"--config={config}"], None)
+    derived = _derived(values) if _is_recorded(values) else {}
+    return {name: value for name, value in values.items() if name not in derived or derived[name] != value}
+
+
+def _is_recorded(values: Values) -> bool:
+    """Whether a run wrote this file. It then has every setting, also those that nobody writes by hand."""
+    return {"dry_run_rows", "log_on_each_node", "logging_nan_inf_filter"} <= values.keys()
+
+
+def _derived(values: Values) -> Values:
+    """What a run would have derived from its other settings. Such a value is derived again, from today's flags."""
+    evaluates = any(values.get(name) for name in ("eval_jsonl_path", "eval_ratio", "eval_data_dir"))
+    derived = {"warmup_steps": values.get("warmup_ratio"), "eval_strategy": "steps" if evaluates else "no"}
+    derived["eval_on_start"] = evaluates and values.get("eval_strategy") != "no"
+    derived["eval_steps"] = values.get("save_steps") if values.get("load_best_model_at_end") else 0.1
+    if values.get("rows_per_step"):  # a run drops this where the user's accumulation overrode it
+        derived["gradient_accumulation_steps"] = values.get("gradient_accumulation_steps")
+    if values.get("teacher_model_path"):
+        derived["teacher"] = "frozen"
+    return derived
+
+
+def _over(higher: Values, lower: Values) -> Values:
+    dropped = {_OVERRIDDEN_BY[name] for name in higher.keys() & _OVERRIDDEN_BY.keys() if higher[name] is not None}
+    if higher.get("bf16"):
+        dropped.add("fp16")
+    if higher.get("teacher", "frozen") != "frozen":
+        dropped.add("teacher_model_path")
+    return {name: value for name, value in lower.items() if name not in dropped} | higher
+
+
+def _run_of(folder: Path) -> Path | None:
+    """The run that `folder` is, or that it is a checkpoint of."""
+    if checkpoints.read_manifest(folder):
+        return folder.resolve().parent
+    return folder if checkpoints.all_checkpoints(folder) else None
