@@ -29,6 +29,7 @@ PAIRWISE = [
     ("qwen2", "frozen", True, True, False),
 ]
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-3, "max_grad_norm": 0.1, "lr_scheduler_type": "linear"}
+CHANGED = {"learning_rate": 0.01, "max_grad_norm": 0.01, "adam_beta1": 0.5, "weight_decay": 0.1}
 
 
 def facts(folder):
@@ -111,6 +112,7 @@ def test_resuming_clipping_bf16_and_a_spoilt_step(tiny, media, tmp_path, name):
         "resumed lora": {**saving, "use_peft": True, "stop_at": 3},
         "whole frozen": {**saving, "teacher": "frozen"},
         "resumed frozen": {**saving, "teacher": "frozen", "stop_at": 3},
+        "changed": {**saving, "adam_epsilon": 1e-4, "num_train_epochs": 1, "stop_at": 2, "then": CHANGED},
         "clipped": {"max_grad_norm": 0.1},
         "one step": {"max_steps": 1},
         "spoilt": {"poison": True},
@@ -122,6 +124,8 @@ def test_resuming_clipping_bf16_and_a_spoilt_step(tiny, media, tmp_path, name):
 
     for end in ("", " lora", " frozen"):
         assert_same_run(tmp_path / f"resumed{end}", tmp_path / f"whole{end}", common["model"], 0)
+    run_case(tmp_path / "changed alone", **{**common, **cases["changed"], "deepspeed": None})
+    assert_same_run(tmp_path / "changed", tmp_path / "changed alone", common["model"])
     run_case(tmp_path / "alone", **{**common, **cases["clipped"], "deepspeed": None})
     assert_same_run(tmp_path / "clipped", tmp_path / "alone", common["model"])
     norms = [[line["grad_norm"] for line in metrics(tmp_path / label)] for label in ("clipped", "alone")]

@@ -54,7 +54,9 @@ class Poison(TrainerCallback):
 
 # Rows are dealt by cost, and these costs give rank 1 of 2 every second row.
 @mock.patch("open_r1_video.engine.trainer.likely_tokens", lambda sample, args: (3, 2, 0, 1)[sample.origin.number % 4])
-def run_case(output, model, media, stop_at=None, poison=False, **settings):
+def run_case(output, model, media, stop_at=None, poison=False, then=None, **settings):
+    """`then` holds the settings that change when the run goes on from `stop_at`."""
+
     def trainer(*callbacks):
         with mock.patch("open_r1_video.engine.plan.supports_bf16", return_value=True):
             extras = {"callbacks": [*callbacks, Poison()] if poison else list(callbacks)}
@@ -63,6 +65,7 @@ def run_case(output, model, media, stop_at=None, poison=False, **settings):
 
     if stop_at:
         trainer(StopAt(stop_at)).train()
+        settings.update(then or {})
     made, error = trainer(), None
     with mock.patch.object(zero, "whole", wraps=zero.whole) as gathers:
         try:

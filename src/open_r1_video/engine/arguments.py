@@ -80,6 +80,8 @@ class RunConfig(
         vars(self).update(self.plan.fields)
         self.notes = list(self.plan.notes)  # shown once the inputs are known to be good, so that an error stands alone
         self.schedule_evaluation(bool(self.eval_jsonl_path or self.eval_ratio or self.load_best_model_at_end))
+        if self.plan.zero and self.workload.teacher == "ema" and self.plan.dtype != torch.float32:
+            zero.require_readable_masters(self.plan.zero)
         if self.use_cpu:
             zero.keep_to_cpu()
         if self.deepspeed:

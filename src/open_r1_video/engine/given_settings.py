@@ -1,6 +1,7 @@
 """A command's settings, from its flags, its `--config`, and the checkpoint that it resumes, in that order of rank."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,10 @@ def _settings_of(kind: type[RunConfig], checkpoint: Path) -> Values:
     if manifest and (method := manifest["settings"]["method"]) != kind.method:
         raise UserError(f"{checkpoint} belongs to a run of {method}, which this command, {kind.method}, cannot resume")
     notify(f"Settings that are not given come from {checkpoint / CONFIG_FILE}.")
-    return _read(kind, str(checkpoint / CONFIG_FILE)) | {"output_dir": str(checkpoint.resolve().parent)}
+    own: Values = {"output_dir": str(checkpoint.resolve().parent)}
+    if manifest and manifest["ranks"] != int(os.environ.get("WORLD_SIZE", 1)):
+        own["rows_per_step"] = manifest["rows_per_step"]
+    return _over(own, _read(kind, str(checkpoint / CONFIG_FILE)))
 
 
 def _read(kind: type[RunConfig], config: str) -> Values:

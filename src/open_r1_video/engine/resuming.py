@@ -6,7 +6,7 @@ import math
 import os
 from pathlib import Path
 
-from open_r1_video.engine import checkpoints, lock, zero
+from open_r1_video.engine import checkpoints, lock, reshard, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.changes import Change, Effect, changed_settings
 from open_r1_video.engine.checkpoints import Description, Manifest
@@ -174,12 +174,13 @@ def _other_layout(manifest: Manifest, args: RunConfig) -> list[str]:
     now = describe(args, 0)
     differing = {name: was for name, was in manifest["settings"].items() if was != now["settings"][name]}
     found = [_WORDING.get(name, f"--{name} {{}}").format(was) for name, was in differing.items()]
-    if manifest["zero_stage"] != now["zero_stage"]:
+    can_reshard = manifest["zero_stage"] in reshard.STAGES and now["zero_stage"] in reshard.STAGES
+    if manifest["zero_stage"] != now["zero_stage"] and not can_reshard:
         found.append("no DeepSpeed" if manifest["zero_stage"] is None else f"ZeRO-{manifest['zero_stage']}")
-    elif manifest["zero_stage"] and manifest["ranks"] != now["ranks"]:
+    elif manifest["zero_stage"] and manifest["ranks"] != now["ranks"] and not can_reshard:
         found.append(f"{manifest['ranks']} ranks, over which its optimizer is sharded")
-    if manifest["rows_per_step"] != now["rows_per_step"]:
-        found.append(f"{manifest['rows_per_step']} rows a step (ranks x batch size x accumulation steps)")
+    if (rows := manifest["rows_per_step"]) != now["rows_per_step"]:
+        found.append(f"{rows} rows a step (--rows_per_step {rows} keeps that on any number of ranks)")
     return found
 
 

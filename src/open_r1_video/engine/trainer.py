@@ -19,7 +19,7 @@ from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerCallba
 from transformers.trainer_utils import TrainOutput
 
 from open_r1_video.data.dataset import SampleSet, Skip
-from open_r1_video.engine import failures, hub, hub_token, preemption, resuming, saving, zero
+from open_r1_video.engine import failures, hub, hub_token, preemption, reshard, resuming, saving, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.checkpointer import Checkpointer
 from open_r1_video.engine.evaluation import Evaluator
@@ -206,6 +206,7 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
             preemption.listening(),
             failures.explaining_out_of_memory(args),
             failures.explaining_failed_write(folder, only_if_full=True),
+            reshard.from_any_ranks(zero.stage(args)),
             # With a limit of 1, Trainer would end by deleting the newest checkpoint in favour of the best.
             args.overriding(save_total_limit=None if args.save_total_limit == 1 else args.save_total_limit),
         ):
