@@ -4,12 +4,18 @@ import contextlib
 import importlib.util
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NoReturn
 
 from open_r1_video.errors import notify, one_line
 
+if TYPE_CHECKING:
+    from swanlab import Run
+
+FINISH_SECONDS = 60.0  # for the last uploads, which SwanLab would retry for ever
 _ID_FILE = "swanlab_id.txt"
 _DEFAULT_PROJECT = "open-r1-video"
 
@@ -19,18 +25,18 @@ class SwanLabLog:
         self,
         output_dir: str,
         name: str | None,
-        settings: Mapping[str, Any],
+        settings: Mapping[str, object],
         resumed: bool,
         secret_command: bool = False,
     ) -> None:
         """With `secret_command`, SwanLab does not record the command line."""
         self._secret_command = secret_command
-        self._run: Any = None
+        self._run: Run | None = None
         self._warned = False
         with self._tolerating("start"):
             self._start(Path(output_dir).absolute(), name, settings, resumed)
 
-    def log(self, step: int, metrics: Mapping[str, Any], samples: Sequence[Mapping[str, Any]]) -> None:
+    def log(self, step: int, metrics: Mapping[str, object], samples: Sequence[Mapping[str, object]]) -> None:
         if self._run is None:
             return
         with self._tolerating("log"):
@@ -48,14 +54,26 @@ class SwanLabLog:
                 self._run.log({"warnings": [swanlab.Text(message) for message in messages]}, step=step)
 
     def finish(self, error: BaseException | None) -> None:
-        if self._run is not None:
+        if self._run is None:
+            return
+        run, self._run = self._run, None
+
+        def finish() -> None:
             with self._tolerating("finish"):
                 crashed = isinstance(error, Exception)  # and not interrupted or preempted
-                state = "crashed" if crashed else "aborted" if error else "success"
-                self._run.finish(state=state, error=one_line(error) if crashed else None)
-            self._run = None
+                run.finish(
+                    "crashed" if crashed else "aborted" if error else "success", one_line(error) if crashed else None
+                )
 
-    def _start(self, folder: Path, name: str | None, settings: Mapping[str, Any], resumed: bool) -> None:
+        if run.mode != "online":
+            finish()
+        elif not _ends_within(FINISH_SECONDS, finish):
+            notify(
+                f"Warning: SwanLab did not finish uploading in {FINISH_SECONDS:g} seconds. "
+                f"To upload the rest later: swanlab sync {shlex.quote(str(run.dir))}"
+            )
+
+    def _start(self, folder: Path, name: str | None, settings: Mapping[str, object], resumed: bool) -> None:
         # Users set SWANLAB_PROJECT, as transformers documents, but SwanLab now fails on it at import.
         if project := os.environ.pop("SWANLAB_PROJECT", None):
             os.environ.setdefault("SWANLAB_PROJ_NAME", project)
@@ -101,6 +119,33 @@ class SwanLabLog:
             self._warned = True
 
 
-def _sample_text(sample: Mapping[str, Any]) -> str:
+class _Overdue(BaseException):
+    """Not an `Exception`, which SwanLab would catch."""
+
+
+def _ends_within(seconds: float, work: Callable[[], None]) -> bool:
+    """In the main thread the work is interrupted, not left to another thread: SwanLab restores signal handlers."""
+    if threading.current_thread() is not threading.main_thread():
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
+        thread.join(seconds)
+        return not thread.is_alive()
+
+    def interrupt(number: int, frame: object) -> NoReturn:
+        raise _Overdue
+
+    handler = signal.signal(signal.SIGALRM, interrupt)
+    timer = signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        work()
+    except _Overdue:
+        return False
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, *timer)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL if handler is None else handler)
+    return True
+
+
+def _sample_text(sample: Mapping[str, object]) -> str:
     names = ("student_prompt", "teacher_prompt", "completion")
     return "\n\n".join(f"[{name}]\n{sample[name]}" for name in names if name in sample)
