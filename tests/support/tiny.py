@@ -88,7 +88,8 @@ def qwen(family, tied):
             template = SWITCHABLE.replace("THINKS", str(family in WITH_EXPERTS))
             rope.update(partial_rotary_factor=0.5, mrope_section=[2, 1, 1])
             text.update(layer_types=["linear_attention", "full_attention"], linear_key_head_dim=8)
-            text.update(linear_value_head_dim=12, linear_num_key_heads=2, linear_num_value_heads=4)
+            # The convolution is then too large for ZeRO-3 to keep whole, as in the real models.
+            text.update(linear_value_head_dim=16, linear_num_key_heads=2, linear_num_value_heads=4)
         else:
             vision.update(deepstack_visual_indexes=[0, 1])
         if family in WITH_EXPERTS:
