@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 import textwrap
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -17,12 +17,14 @@ from open_r1_video.data.export import plain_row
 from open_r1_video.data.formats.files import write_lines
 from open_r1_video.data.media import checking
 from open_r1_video.data.messages import Media
+from open_r1_video.data.mixture import by_source
 from open_r1_video.data.samples import Sample
-from open_r1_video.data.sources import open_sources
+from open_r1_video.data.sources import open_mixture, open_sources
 from open_r1_video.errors import UserError, require_at_least, require_positive
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.fields import listed, setting
-from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE, DEFAULT_TIMEOUT
+from open_r1_video.settings.mixture import read_mixture
+from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE, DEFAULT_TIMEOUT, View
 from open_r1_video.teacher.sections import render_annotations
 
 _MAPPINGS_SHOWN = 5
@@ -30,7 +32,9 @@ _LOPSIDED = 0.25  # above the share that a letter would have by chance
 
 
 @dataclasses.dataclass
-class CheckConfig(DataConfig):
+class CheckConfig(View, DataConfig):
+    """With training's `View`, so that the frames that are decoded are those that training would show."""
+
     skip_videos: bool = setting(False, "Do not look for the videos at all.")
     export: str | None = setting(None, "Write the usable rows here, in the plain form.")
     prompt_template: str = setting(DEFAULT_PROMPT_TEMPLATE, "As in training, for the row that is shown.")
@@ -43,21 +47,30 @@ class CheckConfig(DataConfig):
         require_at_least(self, 1, "num_workers")
         require_at_least(self, 0, "max_listed")
         require_positive(self, "video_timeout")
-        if not self.jsonl_path:
-            raise UserError("--jsonl_path is required")
-        if self.export and os.path.realpath(self.export) in map(os.path.realpath, listed(self.jsonl_path)):
+        if not self.jsonl_path and not self.mixture:
+            raise UserError("--jsonl_path or --mixture is required")
+        mixture = read_mixture(self.mixture, "--mixture") if self.mixture else {}
+        inputs = listed(self.jsonl_path) + listed(self.mixture)
+        inputs += [source["jsonl_path"] for source in mixture.values() if "jsonl_path" in source]
+        if self.export and os.path.realpath(self.export) in map(os.path.realpath, inputs):
             raise UserError(f"--export {self.export} would overwrite the data")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     args = CheckConfig(**cli.parse_plain_settings(CheckConfig, argv, __doc__))
-    sources = open_sources(args, args.jsonl_path, None, args.prompt_template, args.teacher_context_field)
-    folders = {rows[0].file: os.path.abspath(reader.locate.base_dir or "") for rows, reader in sources}
+    reading = None, args.prompt_template, args.teacher_context_field
+    if args.mixture:
+        sources = open_mixture(args, read_mixture(args.mixture, "--mixture"), *reading)
+    else:
+        sources = open_sources(args, args.jsonl_path, *reading)
+    folders = {rows[0].file: os.path.abspath(reader.locate.base_dir or "") for rows, reader in sources if rows}
     data = load_sources(sources, with_media=False)
     notes = [f"{s.origin}: {m.label!r} is not a time" for s in data.samples for m in s.moments if m.span is None]
     hints = [] if args.skip_videos else check_media(data, args, folders, notes)
 
     print(f"{data.rows} rows: {len(data)} usable, {len(data.skipped)} unusable")
+    if len(sources) > 1:
+        print(f"Sources: {_tally(sample.source for sample in data.samples)}")
     print(f"Form: {_tally(sample.form for sample in data.samples)}")
     print(*describe_reading(data.samples, sources), sep="\n")
     print(*describe_answers(data.samples), sep="\n")
@@ -85,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def check_media(data: SampleSet, args: CheckConfig, folders: dict[str | None, str], notes: list[str]) -> list[str]:
     """Move the rows with bad media to `data.skipped`, note late grounding, and return hints."""
-    opened = checking.open_all(data.samples, args.num_workers, args.video_timeout)
+    opened = checking.open_all(data.samples, args.num_workers, args.video_timeout, args)
     usable, missing = [], dict[str | None, dict[str, None]]()
     for sample in data.samples:
         if bad := next((media for media in sample.all_media() if opened[checking.media_key(media)].problem), None):
@@ -105,11 +118,9 @@ def check_media(data: SampleSet, args: CheckConfig, folders: dict[str | None, st
 
 def describe_reading(samples: Sequence[Sample], sources: Sequence[Source]) -> Iterator[str]:
     """For each source, which field was taken for each part, and its first usable row as the model is shown it."""
-    by_source = defaultdict(list)
-    for sample in samples:
-        by_source[sample.source].append(sample)
+    groups = by_source(samples)
     for _, reader in sources:
-        if not (own := by_source[reader.source]):
+        if not (own := groups[reader.source]):
             continue
         layouts = Counter(reader.named(sample.row).layout for sample in own)
         mappings = Counter[str]()

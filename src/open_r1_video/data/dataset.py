@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from open_r1_video.data.epochs import Epochs
 from open_r1_video.data.formats.fields import NamedRow
 from open_r1_video.data.formats.files import write_lines
 from open_r1_video.data.formats.nested import inner_rows
@@ -50,6 +51,15 @@ class SampleSet:
     skipped: list[Skip] = field(default_factory=list)
     missing_media: int = 0
     warnings: list[str] = field(default_factory=list)
+    weights: dict[str, float] = field(default_factory=dict)  # of a mixture's sources
+    repeats: int = 0  # samples at the end that repeat earlier ones, for a weight above 1
+    epochs: Epochs | None = None  # by default, an epoch has each sample once
+    reserved: list[Sample] = field(default_factory=list)  # all that was held out of training to make this set
+    skipped_by_first_release: set[tuple[str, int]] | None = None  # in a run that it began: file names and lines
+
+    @property
+    def epoch_size(self) -> int:
+        return len(self.epochs or self)
 
     def __len__(self) -> int:
         return len(self.samples)

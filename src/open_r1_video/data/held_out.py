@@ -2,6 +2,8 @@
 
 import os
 import random
+from collections import Counter
+from collections.abc import Callable
 
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.messages import media_in
@@ -10,21 +12,43 @@ from open_r1_video.errors import UserError
 
 
 def hold_out(data: SampleSet, ratio: float, seed: int) -> SampleSet:
-    """Move about `ratio` of the rows out of `data`. Only groups with an answer to grade are taken."""
+    """Move about `ratio` of the rows out of `data`."""
+    return move_out(data, choose_held_out(data, ratio, seed))
+
+
+def choose_held_out(data: SampleSet, ratio: float, seed: int) -> list[Sample]:
+    """About `ratio` of the rows, in a mixture of each source's. Only groups with an answer to grade are taken."""
+
+    def pool(sample: Sample) -> str:
+        return sample.source if data.weights else ""
+
     groups = _groups(data.samples)
     random.Random(seed).shuffle(groups)
-    taken: list[Sample] = []
+    sizes, counts, taken = Counter(map(pool, data.samples)), Counter[str](), []
     for group in groups:
-        if len(taken) < ratio * len(data) - 1e-9 and len(taken) + len(group) < len(data):
-            taken += group if any(sample.answer for sample in group) else []
-    if not taken:
+        own = Counter(map(pool, group))
+        is_wanted = any(counts[name] < ratio * sizes[name] - 1e-9 for name in own)
+        leaves_some = all(counts[name] + own[name] < sizes[name] for name in own)
+        if is_wanted and leaves_some and any(sample.answer for sample in group):
+            taken += group
+            counts.update(own)
+    return taken
+
+
+def with_same_clips(data: SampleSet, is_chosen: Callable[[Sample], bool]) -> list[Sample]:
+    """The chosen rows, and all that share a file with one."""
+    return [sample for group in _groups(data.samples) if any(map(is_chosen, group)) for sample in group]
+
+
+def move_out(data: SampleSet, taken: list[Sample]) -> SampleSet:
+    if not taken or len(taken) == len(data):
         raise UserError("--eval_ratio needs rows with answers, about at least two different videos")
     numbers = {sample.origin.number for sample in taken}
     graded = [sample for sample in data.samples if sample.origin.number in numbers and sample.answer]
     data.samples = [sample for sample in data.samples if sample.origin.number not in numbers]
     if len(graded) < len(taken):
         data.warnings.append(f"{len(taken) - len(graded)} rows about held-out videos have no answer and are not used.")
-    return SampleSet(len(graded), graded)
+    return SampleSet(len(graded), graded, weights=data.weights, reserved=taken)
 
 
 def count_shared(train: SampleSet, held_out: SampleSet) -> int:

@@ -1,18 +1,21 @@
-"""From a command's settings to its files' rows, each with the reader that understands them."""
+"""From a command's settings to the rows of its files and datasets, each with the reader that understands them."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from open_r1_video.data.dataset import Source
 from open_r1_video.data.formats.fields import Fields, parse_field_map
-from open_r1_video.data.formats.files import read_rows
-from open_r1_video.data.media.locator import Locator
+from open_r1_video.data.formats.files import read_hub_rows, read_rows
+from open_r1_video.data.media.locator import AnyFolderLocator, Locator
 from open_r1_video.data.samples import RowReader
 from open_r1_video.errors import UserError
 from open_r1_video.old_paths import forward_names
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.fields import listed
+from open_r1_video.settings.mixture import READING_KEYS, Mixture
 from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
 
 
@@ -22,18 +25,45 @@ def open_sources(
     context: TeacherContextConfig | None = None,
     prompt_template: str = DEFAULT_PROMPT_TEMPLATE,
     context_field: str | None = "teacher_context",
+    *,
+    search: bool = False,
 ) -> list[Source]:
-    """Each file's rows, and its reader."""
+    """Each file's rows, and its reader. With `search`, folders that do not pair up with the files are all tried."""
     paths, folders = listed(files), listed(config.video_base_dir)
-    if len(folders) > 1 and len(folders) != len(paths):
+    is_paired = len(folders) == len(paths)
+    if len(folders) > 1 and not is_paired and not search:
         raise UserError(f"--video_base_dir names {len(folders)} folders for {len(paths)} files; give one, or one each")
     sources: list[Source] = []
-    names = source_names(paths)
-    for at, path in enumerate(paths):
-        folder = media_folder(folders[at % len(folders)] if folders else None, path)
-        reader = make_reader(config, folder, context, prompt_template, context_field)
-        reader.source = names[at]
+    for at, (name, path) in enumerate(zip(source_names(paths), paths, strict=True)):
+        own = _media_folders(folders[at : at + 1] if is_paired else folders, path)
+        reader = make_reader(config, own, context, prompt_template, context_field, name)
         sources.append((read_rows(path, config.encoding, reader.fields.knows), reader))
+    return sources
+
+
+def open_mixture(
+    config: DataConfig,
+    mixture: Mixture,
+    context: TeacherContextConfig | None = None,
+    prompt_template: str = DEFAULT_PROMPT_TEMPLATE,
+    context_field: str | None = "teacher_context",
+) -> list[Source]:
+    """As `open_sources`. What a source leaves out comes from `config`."""
+    shared, sources = config.group(DataConfig), list[Source]()
+    for name, source in mixture.items():
+        try:
+            own = replace(shared, **{key: source[key] for key in READING_KEYS if key in source})
+            path = source.get("jsonl_path")
+            folders = _media_folders(listed(source.get("video_base_dir", config.video_base_dir)), path)
+            reader = make_reader(own, folders, context, prompt_template, context_field, name)
+            if path:
+                rows = read_rows(path, own.encoding, reader.fields.knows)
+            else:
+                choice = source.get("dataset_split", "train"), source.get("dataset_config")
+                rows = read_hub_rows(source["dataset_name"], *choice, source.get("dataset_revision"))
+        except UserError as error:
+            raise UserError(f"in the source {name}, {error}") from None
+        sources.append((rows, reader))
     return sources
 
 
@@ -47,15 +77,21 @@ def source_names(paths: list[str]) -> list[str]:
 
 def make_reader(
     config: DataConfig,
-    folder: str | None,
+    folder: str | Sequence[str | None] | None,
     context: TeacherContextConfig | None = None,
     prompt_template: str = DEFAULT_PROMPT_TEMPLATE,
     context_field: str | None = "teacher_context",
+    source: str = "",
 ) -> RowReader:
-    """For rows whose relative media paths start at `folder`."""
-    locate = Locator(folder, config.allow_urls, config.video_extension, config.frames_fps)
-    fields = Fields(parse_field_map(config.field_map))
-    return RowReader(locate, context, prompt_template, context_field, fields=fields, answer_format=config.answer_format)
+    """For rows whose relative media paths start at `folder`, or at whichever of several has them."""
+    folders = [folder] if folder is None or isinstance(folder, str | os.PathLike) else folder
+    options = config.allow_urls, config.video_extension, config.frames_fps
+    each = tuple(Locator(folder, *options) for folder in folders)
+    locate = each[0] if len(each) == 1 else AnyFolderLocator(folders[0], *options, each=each)
+    fields, answers = Fields(parse_field_map(config.field_map)), config.answer_format
+    return RowReader(
+        locate, context, prompt_template, context_field, fields=fields, answer_format=answers, source=source
+    )
 
 
 def media_folder(video_base_dir: str | None, data_file: str | None) -> str | None:
@@ -65,6 +101,12 @@ def media_folder(video_base_dir: str | None, data_file: str | None) -> str | Non
     if not os.path.isdir(folder):
         raise UserError(f"--video_base_dir {video_base_dir} is not a folder")
     return folder
+
+
+def _media_folders(given: list[str], data_file: str | None) -> list[str | None]:
+    """The one folder that is given. Otherwise the file's own, and any that are given."""
+    own = [] if len(given) == 1 else [media_folder(None, data_file)]
+    return own + [media_folder(folder, data_file) for folder in given]
 
 
 __getattr__ = forward_names("settings.fields")

@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from open_r1_video.data.epochs import GAP, Epochs
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
 from open_r1_video.engine.arguments import RunConfig
@@ -35,21 +36,21 @@ class RankBatches:
     A step with too few rows has short or empty micro-batches, because repeating rows would count them twice.
     """
 
-    def __init__(self, costs: Sequence[float], args: RunConfig) -> None:
-        self.costs, self.rows = np.asarray(costs), len(costs)
+    def __init__(self, costs: Sequence[float], args: RunConfig, epochs: Epochs | None = None) -> None:
+        self.costs, self.epochs = np.asarray(costs), epochs or Epochs(range(len(costs)))
         self.rank, self.ranks = args.process_index, args.world_size
         self.size, self.step_rows = args.per_device_train_batch_size, args.step_rows
-        self.steps, self.repeats = steps_per_epoch(self.rows, args), args.workload.repeats
+        self.steps, self.repeats = steps_per_epoch(len(self.epochs), args), args.workload.repeats
         self.seed = args.seed if args.data_seed is None else args.data_seed
         self.shuffle = args.train_sampling_strategy == "random"
         self.epoch = 0
         self.start = 0  # batches of the next pass that a resumed run has already seen
 
     def __len__(self) -> int:
-        return sum(1 for _ in self._split(np.arange(self.rows)))
+        return sum(1 for _ in self._split(self.epochs.indices(self.seed, 0)))
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = np.arange(self.rows)
+        order = self.epochs.indices(self.seed, self.epoch)
         if self.shuffle:
             np.random.default_rng([self.seed, self.epoch]).shuffle(order)
         start, self.start = self.start, 0
@@ -59,18 +60,22 @@ class RankBatches:
         width = self.ranks * self.size
         for step in range(self.steps):
             rows = order[step // self.repeats * self.step_rows :][: self.step_rows]
+            # Trainer lets only an epoch's very last step have fewer micro-batches.
+            micro_batches = math.ceil((len(rows) if step == self.steps - 1 else self.step_rows) / width)
+            rows = rows[rows != GAP]
             if self.ranks > 1:  # balance the ranks: sort by estimated cost, then assign in snake order
                 rows = rows[np.argsort(-self.costs[rows], kind="stable")]
             turn = np.arange(len(rows)) % (2 * self.ranks)
             own = rows[np.minimum(turn, 2 * self.ranks - 1 - turn) == self.rank]
-            # Trainer lets only an epoch's very last step have fewer micro-batches.
-            for at in range(math.ceil((len(rows) if step == self.steps - 1 else self.step_rows) / width)):
+            for at in range(micro_batches):
                 yield own[at * self.size : (at + 1) * self.size].tolist()
 
 
 class TrainLoader(WorkerLoader):
-    def __init__(self, examples: Examples, costs: Sequence[float], args: RunConfig) -> None:
-        self.batches = RankBatches(costs, args)
+    def __init__(
+        self, examples: Examples, costs: Sequence[float], args: RunConfig, epochs: Epochs | None = None
+    ) -> None:
+        self.batches = RankBatches(costs, args, epochs)
         workers = args.dataloader_num_workers
         # Enough in flight that the whole next step is ready when this one ends.
         wanted = args.gradient_accumulation_steps * args.workload.rollout_steps

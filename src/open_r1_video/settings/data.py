@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from open_r1_video.errors import UserError, require_one_of, require_positive
 from open_r1_video.settings.fields import Settings, listed, setting, several
+from open_r1_video.settings.mixture import read_mixture
 
 ANSWER_FORMATS = ("auto", "letter", "text", "index0", "index1")
 
@@ -21,16 +22,20 @@ class DataConfig(Settings):
     video_extension: str | None = setting(None, "The extension of videos that are not found under their own.")
     frames_fps: float = setting(1.0, "The frame rate of videos that are folders or lists of frames.")
     allow_urls: bool = setting(False, "Fetch media that rows name by an http or https URL.")
+    mixture: str | None = setting(None, "In place of --jsonl_path: a YAML file of sources, with their weights.")
 
     def check(self) -> None:
         require_one_of(self, "answer_format", ANSWER_FORMATS)
         require_positive(self, "frames_fps")
+        if self.mixture and self.jsonl_path:
+            raise UserError("give either --jsonl_path or --mixture, which can list the same files")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
             raise UserError(f"--encoding {self.encoding} is unknown; cp1252 and gb18030 are common") from None
 
     def derive(self) -> dict[str, object]:
-        """One path is recorded as text, and several as a list."""
+        """One path is recorded as text, and several as a list. A mixture is recorded whole, as its file may change."""
         given = {"jsonl_path": listed(self.jsonl_path), "video_base_dir": listed(self.video_base_dir)}
-        return {name: paths if len(paths) > 1 else next(iter(paths), None) for name, paths in given.items()}
+        derived = {name: paths if len(paths) > 1 else next(iter(paths), None) for name, paths in given.items()}
+        return {**derived, "mixture": read_mixture(self.mixture, "--mixture") if self.mixture else None}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from open_r1_video.errors import RowError
@@ -93,3 +94,23 @@ class Locator:
         if is_video and self.video_extension and not os.path.exists(found):
             return with_extension(found, self.video_extension)
         return found
+
+
+@dataclass(frozen=True)
+class AnyFolderLocator(Locator):
+    """For media that may be in any one of several folders."""
+
+    each: Sequence[Locator] = ()
+
+    def by_id(self, name: str) -> str:
+        return _only_existing([locate.by_id(name) for locate in self.each])
+
+    def _locate(self, path: str, is_video: bool) -> str:
+        return _only_existing([locate(path, is_video) for locate in self.each])
+
+
+def _only_existing(paths: list[str]) -> str:
+    found = list({os.path.realpath(path): path for path in paths if os.path.exists(path)}.values())
+    if len(found) > 1:
+        raise RowError(f"it may mean {found[0]} or {found[1]}; give its file one folder, as --eval_video_base_dir does")
+    return (found or paths)[0]
