@@ -5,12 +5,13 @@ import dataclasses
 import difflib
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -38,7 +39,7 @@ def run(command: Callable[[], object]) -> None:
         raise
 
 
-def start(command: str, settings: dict[str, Any], extra: Sequence[str] = (), first: Sequence[str] = ()) -> None:
+def start(command: str, settings: Mapping[str, object], extra: Sequence[str] = (), first: Sequence[str] = ()) -> None:
     """Run another of the commands to its end, as a user would."""
     flags = [f"--{name}={value}" for name, value in settings.items()]
     if code := subprocess.call([sys.executable, Path(__file__).with_name(f"{command}.py"), *first, *flags, *extra]):
@@ -67,8 +68,11 @@ def _end_rank(error: Exception) -> NoReturn:
     os._exit(1)
 
 
-def parse_settings(kind: Any, argv: Sequence[str] | None, description: str | None) -> dict[str, Any]:
-    """The fields of the dataclass `kind` that the user set, by a flag or, failing that, in `--config`."""
+def parse_settings(kind: type, argv: Sequence[str] | None, description: str | None) -> dict[str, Any]:
+    """The fields of the dataclass `kind` that the user set, by a flag or, failing that, in `--config`.
+
+    `kind.other_flags` may be a dataclass of another program's flags, whose `translate` turns them into such fields.
+    """
     from transformers import HfArgumentParser, TrainingArguments
 
     class Parser(HfArgumentParser):
@@ -91,28 +95,33 @@ def parse_settings(kind: Any, argv: Sequence[str] | None, description: str | Non
             return action
 
     actions: dict[str, argparse.Action] = {}
-    groups: list[Any] = []
+    groups: list[argparse._ArgumentGroup] = []
+    other = getattr(kind, "other_flags", None)
+    kinds = [kind, other] if other else [kind]
     # A field that we define again is a new object, so it stays among our own flags, which come first.
     inherited = {each.name for each in set(dataclasses.fields(kind)) & set(dataclasses.fields(TrainingArguments))}
-    parser = Parser(kind, description=description, allow_abbrev=False, formatter_class=argparse.HelpFormatter)
+    parser = Parser(kinds, description=description, allow_abbrev=False, formatter_class=argparse.HelpFormatter)
     parser.usage = "%(prog)s [--config FILE.yaml] [--flag value ...]"
     parser.add_argument("--config", help="A YAML file with the same keys, or a recipe's name. Flags win over it.")
     parsed, unknown = parser.parse_known_args(argv)
     _refuse_unknown(unknown, actions)
     flags = vars(parsed)
     del actions["config"]
-    defaults = {each.name: each.default for each in dataclasses.fields(kind)}
+    defaults = {each.name: each.default for owner in kinds for each in dataclasses.fields(owner)}
     from_file = {}
     if path := flags.pop("config", None):
-        for key, value in read_config(Path(shipped.find("--config", path))).items():
-            if key not in actions:
-                raise UserError(f"{path} has the unknown key {key}{_suggestion(str(key), actions, '')}")
+        values = read_config(Path(shipped.find("--config", path)))
+        if unknown := [str(key) for key in values if key not in actions]:
+            raise UserError(f"{path} has the {_unknown('key', unknown, actions, '')}")
+        for key, value in values.items():
             if value is not None or defaults[key] is None or key == "save_total_limit":
                 from_file[key] = _typed(value, actions[key], f"{path}: {key}")
+    if other:
+        from_file, flags = other.translate(from_file, typed=False), other.translate(flags, typed=True)
     return {**from_file, **flags}
 
 
-def parse_plain_settings(kind: Any, argv: Sequence[str] | None, description: str | None) -> dict[str, Any]:
+def parse_plain_settings(kind: type, argv: Sequence[str] | None, description: str | None) -> dict[str, Any]:
     """Flags alone, for a command that must start without waiting for transformers' parser."""
 
     class Parser(argparse.ArgumentParser):
@@ -140,13 +149,15 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str] | None)
     return parsed
 
 
-def _refuse_unknown(words: list[str], known: Iterable[str]) -> None:
+def _refuse_unknown(words: list[str], known: Collection[str]) -> None:
+    """All at once, as each try may cost a wait in the queue. `words` holds those flags' values too."""
+    if flags := [word.partition("=")[0] for word in words if re.match(r"--?[^\W\d][\w-]*(=|$)", word)]:
+        raise UserError(_unknown("flag", list(dict.fromkeys(flags)), known, "--"))
     if words:
-        flag = words[0].partition("=")[0]
-        raise UserError(f"unknown flag {flag}{_suggestion(flag.lstrip('-'), known, '--')}")
+        raise UserError(f"no flag takes {words[0]!r}; a flag starts with --, and a value with spaces needs quotes")
 
 
-def _typed(value: Any, action: argparse.Action, where: str) -> Any:
+def _typed(value: object, action: argparse.Action, where: str) -> object:
     """Read a YAML value as its flag would: YAML leaves 1e-5 a string, and makes a boolean of `no`."""
     if value is None or (isinstance(value, dict) and action.type not in (int, float)):
         return value
@@ -158,7 +169,7 @@ def _typed(value: Any, action: argparse.Action, where: str) -> Any:
     return [converted] if many else converted
 
 
-def _typed_scalar(value: Any, convert: Callable[[str], Any], where: str) -> Any:
+def _typed_scalar(value: object, convert: Callable[[str], object], where: str) -> object:
     if isinstance(value, list | dict):
         raise UserError(f"{where} takes one value, not {value!r}")
     try:
@@ -167,6 +178,13 @@ def _typed_scalar(value: Any, convert: Callable[[str], Any], where: str) -> Any:
         raise UserError(f"{where} cannot be {value!r}") from None
 
 
-def _suggestion(name: str, known: Iterable[str], prefix: str) -> str:
-    close = difflib.get_close_matches(name.replace("-", "_"), list(known), n=1)
-    return f"; did you mean {prefix}{close[0]}?" if close else ""
+def _unknown(noun: str, names: Sequence[str], known: Collection[str], prefix: str) -> str:
+    """A suggestion must be near enough to be a slip of the fingers: --beta is not --jsd_beta."""
+    hints = {
+        name: f"did you mean {prefix}{close}?"
+        for name in names
+        for close in difflib.get_close_matches(name.lstrip("-").replace("-", "_"), list(known), n=1, cutoff=0.75)
+    }
+    if len(names) == 1:
+        return "; ".join([f"unknown {noun} {names[0]}", *hints.values()])
+    return f"unknown {noun}s " + ", ".join(f"{name} ({hints[name]})" if name in hints else name for name in names)
