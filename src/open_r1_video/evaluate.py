@@ -10,7 +10,8 @@ if not __package__:  # run by path: import the package, and keep its modules fro
 
 from open_r1_video import cli
 from open_r1_video.data.dataset import SampleSet, load_sources
-from open_r1_video.data.sources import open_sources
+from open_r1_video.data.mixture import select_sources
+from open_r1_video.data.sources import open_mixture, open_sources
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation.benchmarks import suite
 from open_r1_video.evaluation.benchmarks.entry import Benchmark
@@ -27,6 +28,7 @@ from open_r1_video.evaluation.self_eval_flags import translate
 from open_r1_video.evaluation.served import ServedModel
 from open_r1_video.evaluation.statistics import Line
 from open_r1_video.settings.fields import listed
+from open_r1_video.settings.mixture import read_mixture
 
 
 def main(argv: Sequence[str] | None = None) -> Line:
@@ -85,9 +87,9 @@ def open_model(args: EvaluateConfig) -> Model | None:
 
 
 def load_rows(args: EvaluateConfig) -> SampleSet:
-    sources = open_sources(
-        args, args.jsonl_path, replace(args, **ALL_SECTIONS), args.prompt_template, args.teacher_context_field
-    )
+    mixture = read_mixture(args.mixture, "--mixture") if args.mixture else None
+    wording = replace(args, **ALL_SECTIONS), args.prompt_template, args.teacher_context_field
+    sources = open_mixture(args, mixture, *wording) if mixture else open_sources(args, args.jsonl_path, *wording)
     data = load_sources(
         sources,
         for_grading=not args.submission,
@@ -100,6 +102,8 @@ def load_rows(args: EvaluateConfig) -> SampleSet:
             f"no row has an answer, such as {data.skipped[0]}. --field_map answer=NAME names their field; "
             "--submission true does without"
         )
+    if mixture:
+        select_sources(data, mixture, args.max_skipped_ratio, args.seed)
     data.require_usable(args.max_skipped_ratio)
     data.keep_random(args.max_eval_samples, args.seed)
     if args.teacher_gap and not any(sample.has_context for sample in data.samples):

@@ -102,6 +102,34 @@ def test_sampled_replies_follow_the_seed_and_not_the_batch(tiny, media, tmp_path
     assert together[:3] != together[3:]
 
 
+def test_each_source_of_a_mixture_has_its_own_metrics(media, tmp_path):
+    write_rows(tmp_path / "choices.jsonl", [r2_row(number) for number in range(5)])
+    write_rows(tmp_path / "spans.jsonl", [{"id": 0, "clip": "short.mp4", "query": "He sits", "timestamp": [0, 4]}])
+    sources = {
+        "choices": {"jsonl_path": "choices.jsonl", "limit": 2},
+        "spans": {"jsonl_path": "spans.jsonl", "field_map": {"video": "clip"}, "weight": 2},
+    }
+    (tmp_path / "mixture.yaml").write_text(yaml.safe_dump(sources))
+    with chat_server(lambda body: "1 to 3" if "He sits" in text_of(body) else "B") as server:
+        given = flags(mixture=tmp_path / "mixture.yaml", video_base_dir=media, api_base=server.url, output_dir=tmp_path)
+        summary = evaluate.main(given)
+    found = {name: (each["rows"], each["accuracy"], each.get("miou")) for name, each in summary["by_source"].items()}
+    assert found == {"choices": (2, 1, None), "spans": (1, 0.5, 0.5)}
+    assert (summary["accuracy"], summary["weighted_accuracy"]) == (2.5 / 3, 3 / 4)
+
+
+def test_compare_notices_an_id_whose_question_differs(tmp_path, capsys):
+    runs = [write_rows(tmp_path / f"{text}.jsonl", [{"id": 7, "score": 1, "question": text}]) for text in "ab"]
+    evaluate.main(["--compare", *map(str, runs)])
+    assert "such as 7, have another question" in capsys.readouterr().err
+
+
+def test_given_video_defaults_win_over_the_runs_frames(tmp_path):
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"fps": 0.5, "prompt_template": "Q: {question}"}))
+    args = settings(model_path=str(tmp_path), video_defaults="qwen-vl-utils")
+    assert (args.fps, args.prompt_template) == (2, "Q: {question}")
+
+
 def settings(**given):
     return EvaluateConfig.of(translate({"model_path": "m", "dataset_path": "d.json", **given}))
 

@@ -12,7 +12,7 @@ from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.decoding import Decoding
 from open_r1_video.settings.fields import default_workers, listed, setting, several
 from open_r1_video.settings.model import require_known_attention
-from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.settings.prompts import PromptConfig, View
 
 DIRECT_TEMPLATE = "{question}\n\nGive only your final answer, without explanation, inside <answer> </answer> tags."
 _FOR_A_MODEL = ("teacher_gap", "force_answer", "api_base", "settings_from", "temperature", "num_repeats")
@@ -84,8 +84,8 @@ class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
             parse_benchmarks(listed(self.benchmark))
             if used := [each.name for each in fields(DataConfig) if getattr(self, each.name) != each.default]:
                 raise UserError(f"--{used[0]} is for data files. --benchmark finds its own, or takes NAME=FOLDER")
-        elif not self.jsonl_path:
-            raise UserError("--jsonl_path is required, or --benchmark")
+        elif not self.jsonl_path and not self.mixture:
+            raise UserError("--jsonl_path is required, or --mixture or --benchmark")
         elif self.benchmark_dir:
             raise UserError("--benchmark_dir needs --benchmark")
         if self.submission and (self.compare or self.teacher_gap or self.num_repeats > 1):
@@ -116,6 +116,8 @@ class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
         """The given flags, over the settings of --settings_from, or else of the run that saved the model."""
         source = str(given.get("settings_from") or given.get("model_name_or_path") or "")
         inherited = (recorded.settings_from if given.get("settings_from") else recorded.training_settings)(source)
+        if "video_defaults" in given:  # the run recorded every frame setting, which would leave no default to apply
+            inherited = {name: value for name, value in inherited.items() if name not in View.__dataclass_fields__}
         implied: dict[str, object] = {}
         if given.get("mode") == "direct":
             implied.update(prompt_template=DIRECT_TEMPLATE, completion_prefix=None)

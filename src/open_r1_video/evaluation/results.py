@@ -7,6 +7,7 @@ from statistics import fmean, stdev
 
 from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip
 from open_r1_video.data.formats.files import write_lines
+from open_r1_video.data.mixture import weighted_accuracy
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation import statistics
@@ -107,6 +108,7 @@ def summarize(lines: Lines, data: SampleSet, args: EvaluateConfig) -> Line:
     summary: Line = {
         **overall,
         **grading.summarize(lines),
+        **weighted_accuracy(data, lines),
         **_reply_shares(lines, data),
         "by_category": statistics.by("category", lines),
         "by_file": statistics.by("file", lines),
@@ -123,6 +125,8 @@ def summarize(lines: Lines, data: SampleSet, args: EvaluateConfig) -> Line:
     origins = summary["by_source"] or summary["by_file"]
     for groups in (groups for groups in (origins, summary["by_category"]) if len(groups) > 1):
         print(*(f"  {name}: {describe_accuracy(group)}" for name, group in groups.items()), sep="\n")
+    if "weighted_accuracy" in summary:
+        print(f"With the sources' weights: {summary['weighted_accuracy']:.1%}")
     if len(repeats := statistics.by("repeat", lines)) > 1:
         each = [repeats[key]["accuracy"] for key in sorted(repeats, key=int)]
         summary["repeats"] = {"accuracies": each, "standard_deviation": stdev(each)}

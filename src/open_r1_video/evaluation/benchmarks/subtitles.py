@@ -31,7 +31,7 @@ class Subtitles(NamedTuple):
         if not self.file.exists():
             return []
         try:
-            cues = _read_json(self.file) if self.file.suffix == ".json" else _read_srt(self.file)
+            cues = _read_json(self.file) if self.file.suffix.lower() == ".json" else _read_srt(self.file)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise RowError(f"cannot read the subtitles {self.file}: {type(error).__name__} {one_line(error)}") from None
         return [Cue(start - self.offset, end - self.offset, text) for start, end, text in cues if text.strip()]
@@ -73,10 +73,10 @@ def _read_srt(file: Path) -> list[Cue]:
 
 def _read_json(file: Path) -> list[Cue]:
     cues = []
-    for each in json.loads(file.read_bytes()):
+    for each in json.loads(file.read_bytes(), parse_constant=lambda name: None):
         if "timestamp" in each:
-            start, end = each["timestamp"]
-            cues.append(Cue(float(start), math.inf if end is None else float(end), str(each["text"]).strip()))
+            (start, end), text = each["timestamp"], each["text"]
         else:
-            cues.append(Cue(parse_timestamp(each["start"])[0], parse_timestamp(each["end"])[0], str(each["line"])))
+            start, end, text = parse_timestamp(each["start"])[0], parse_timestamp(each["end"])[0], each["line"]
+        cues.append(Cue(float(start), math.inf if end is None else float(end), str(text or "").strip()))
     return cues
