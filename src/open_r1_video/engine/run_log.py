@@ -1,8 +1,11 @@
 """Where a run's measurements go: its files and SwanLab. Every rank has one, and only rank 0 writes."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Sequence
+from pathlib import Path
 
-from open_r1_video.data.dataset import Skip
+from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.engine import hub_token
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import notify
@@ -11,23 +14,40 @@ from open_r1_video.runs.health import Alarm
 from open_r1_video.runs.step_log import StepLog
 from open_r1_video.runs.swanlab_log import SwanLabLog
 
+_SKIPPED_STATE = "skipped_rows.json"
+
 
 class RunLog:
     def __init__(self, args: RunConfig) -> None:
         self.args = args
         self.steps = StepLog(args.log_rollouts)
-        self.skipped: dict[int, Skip] = {}  # by row number
+        self.skipped: set[int] = set()  # the rows' numbers
+        self._skipped_before_resume: set[int] = set()
         self.files: RunFiles | None = None
         self.swanlab: SwanLabLog | None = None
 
-    def open(self, step: int, unusable: Iterable[Skip]) -> None:
+    def save_state(self, folder: Path) -> None:
+        if self.args.should_save:
+            (folder / _SKIPPED_STATE).write_text(json.dumps(sorted(self.skipped)), encoding="utf-8")
+
+    def load_state(self, folder: Path, data: SampleSet) -> None:
+        """Go on counting the rows that were skipped up to this checkpoint."""
+        if (folder / _SKIPPED_STATE).is_file():
+            numbers = set(json.loads((folder / _SKIPPED_STATE).read_bytes()))
+            origins = (sample.origin for sample in data.samples if sample.origin.number in numbers)
+        else:  # an earlier release's checkpoint has only the run's own list
+            ids = {str(line.get("id")) for line in read_lines(folder.parent / SKIPPED_FILE)}
+            origins = (sample.origin for sample in data.samples if str(sample.origin.id) in ids)
+        self._skipped_before_resume = {origin.number for origin in origins}
+
+    def open(self, step: int, unusable: Sequence[Skip]) -> None:
         """`step` is 0, or the one being resumed. `unusable` are the rows that were skipped at start-up."""
         args = self.args
-        self.skipped = {skip.origin.number: skip for skip in unusable}
+        self.skipped = {skip.origin.number for skip in unusable} | (self._skipped_before_resume if step else set())
         if args.process_index != 0:
             return
         self.files = RunFiles(args.output_dir, step)
-        self.files.add_skipped(self.skipped.values())
+        self.files.add_skipped(unusable)
         write_config(self.files.folder, args.recorded())
         if "swanlab" in (args.report_to or ()):
             secret = hub_token.on_command_line(args.hub_token)
@@ -35,7 +55,8 @@ class RunLog:
 
     def add_skips(self, skips: Sequence[Skip]) -> None:
         for skip in skips:
-            if self.skipped.setdefault(skip.origin.number, skip) is skip:
+            if skip.origin.number not in self.skipped:
+                self.skipped.add(skip.origin.number)
                 notify(f"Skipped {skip}")
         if self.files:
             self.files.add_skipped(skips)

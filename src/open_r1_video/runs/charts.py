@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MOST_POINTS = 300
 # The plot's edges within the chart's 340 by 170 box.
 LEFT, RIGHT, TOP, BOTTOM = 46, 328, 10, 148
 
@@ -30,7 +29,9 @@ class Chart(NamedTuple):
     marks: list[float]  # where warnings came
 
 
-def lay_out(title: str, lines: Sequence[Line], last_step: float, warned: Sequence[float], is_rate: bool) -> Chart:
+def lay_out(
+    title: str, lines: Sequence[Line], last_step: float, warned: Sequence[float], is_rate: bool, max_points: int
+) -> Chart:
     highest = max(y for line in lines for _, y in line.points)
     lowest = min(0, *(y for line in lines for _, y in line.points))
     y_step = 0.25 if is_rate else _round_step(max(highest, 0) - lowest)
@@ -49,7 +50,7 @@ def lay_out(title: str, lines: Sequence[Line], last_step: float, warned: Sequenc
     return Chart(
         title,
         [
-            (line, [Dot(x_of(x), y_of(y), f"step {x:.0f}: {text(y)}") for x, y in _thinned(line.points)])
+            (line, [Dot(x_of(x), y_of(y), f"step {x:.0f}: {text(y)}") for x, y in _thinned(line.points, max_points)])
             for line in lines
         ],
         [(x_of(at * x_step), f"{at * x_step:.0f}") for at in range(int(right / x_step) + 1)],
@@ -66,8 +67,8 @@ def _round_step(span: float) -> float:
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor * 5 >= span * (1 - 1e-9))
 
 
-def _thinned(points: Sequence[tuple[float, float]]) -> list[tuple[float, float]]:
+def _thinned(points: Sequence[tuple[float, float]], max_points: int) -> list[tuple[float, float]]:
     """A long run's neighbouring steps, averaged."""
-    size = math.ceil(len(points) / _MOST_POINTS)
+    size = math.ceil(len(points) / max_points)
     parts = (points[at : at + size] for at in range(0, len(points), size))
     return [(part[-1][0], sum(y for _, y in part) / len(part)) for part in parts]

@@ -11,6 +11,7 @@ import yaml
 
 from open_r1_video.data.dataset import SKIPPED_FILE, Skip
 from open_r1_video.data.formats.files import read_lines, write_lines
+from open_r1_video.runs.long_log import Record, drop_steps_after
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -19,7 +20,7 @@ WARNINGS_FILE = "warnings.jsonl"
 FRAMES_FOLDER = "rollout_frames"
 
 
-def write_config(folder: Path, settings: Mapping[str, Any]) -> None:
+def write_config(folder: Path, settings: Mapping[str, object]) -> None:
     text = yaml.safe_dump(dict(settings), allow_unicode=True, width=120)
     (folder / CONFIG_FILE).write_text(text, encoding="utf-8")
 
@@ -29,16 +30,20 @@ class RunFiles:
         """Keep what was logged up to `step`. A resumed run logs the later steps again, and each must stand once."""
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
-        for name in (METRICS_FILE, ROLLOUTS_FILE, WARNINGS_FILE):
+        for name in (METRICS_FILE, WARNINGS_FILE):
             self._replace(name, [line for line in self._earlier(name, step) if line.get("step", 0) <= step])
+        if step:
+            drop_steps_after(self.folder / ROLLOUTS_FILE, step)
+        else:
+            self._replace(ROLLOUTS_FILE, [])
         skipped = self._earlier(SKIPPED_FILE, step)
         self._replace(SKIPPED_FILE, skipped)
         self._places = {(line.get("file"), line.get("line"), line.get("id")) for line in skipped}
 
-    def add(self, name: str, step: int, records: Iterable[Mapping[str, Any]]) -> None:
+    def add(self, name: str, step: int, records: Iterable[Mapping[str, object]]) -> None:
         write_lines(self.folder / name, ({"step": step, **_finite(record)} for record in records), "a")
 
-    def add_evaluation(self, step: int, metrics: Mapping[str, Any]) -> None:
+    def add_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         """On the step's own line, so that each step stands once."""
         lines = read_lines(self.folder / METRICS_FILE)
         line = lines.pop() if lines and lines[-1]["step"] == step else {"step": step}
@@ -55,16 +60,16 @@ class RunFiles:
         write_lines(self.folder / SKIPPED_FILE, (new[at].record() for at in new if at not in self._places), "a")
         self._places.update(new)
 
-    def _save_frame(self, frame: Mapping[str, Any]) -> dict[str, Any]:
+    def _save_frame(self, frame: Mapping[str, Any]) -> dict[str, object]:
         name = f"{FRAMES_FOLDER}/{hashlib.sha256(frame['jpeg']).hexdigest()[:20]}.jpg"
         (self.folder / FRAMES_FOLDER).mkdir(exist_ok=True)
         (self.folder / name).write_bytes(frame["jpeg"])
         return {"seconds": frame["seconds"], "file": name}
 
-    def _earlier(self, name: str, step: int) -> list[dict[str, Any]]:
+    def _earlier(self, name: str, step: int) -> list[Record]:
         return read_lines(self.folder / name) if step else []
 
-    def _replace(self, name: str, records: list[dict[str, Any]]) -> None:
+    def _replace(self, name: str, records: list[Record]) -> None:
         draft = self.folder / f"{name}.tmp"
         write_lines(draft, records)
         os.replace(draft, self.folder / name)

@@ -1,15 +1,18 @@
 """What the report shows. The template escapes every value, and the page runs no script."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from open_r1_video.runs import charts
+from open_r1_video.runs.long_log import Record
 from open_r1_video.runs.reading import Run
 
+_LINE_POINTS, _LINE_POINTS_OF_ALL_RUNS = 300, 900
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # safe for the colour-blind
 # A title, whether the values are rates, and a label for each metric.
 _CHARTS = (
@@ -37,19 +40,31 @@ class Token(NamedTuple):
     tip: str
 
 
-def render(runs: Sequence[Run], max_rollouts: int) -> str:
+def render(runs: Sequence[Run], max_rollouts: int, max_bytes: float = math.inf) -> Iterator[str]:
+    """The page in pieces, so that no more than a step's rollouts are in memory. Fewer are shown to fit `max_bytes`."""
     loader = PackageLoader("open_r1_video.runs", ".")
     environment = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True)
+    environment.globals.update(tokens_of=_tokens, context_of=_context)
     colours = list(itertools.islice(itertools.cycle(_COLOURS), len(runs)))
-    return environment.get_template("report.html.jinja").render(
-        runs=list(zip(runs, colours, strict=True)),
-        facts=_facts(runs),
-        charts=list(_charts(runs, colours)),
-        plot=charts,
-        steps_of=lambda run: _steps(run, max_rollouts),
-        tokens_of=_tokens,
-        context_of=_context,
-    )
+    overview = {
+        "runs": list(zip(runs, colours, strict=True)),
+        "facts": _facts(runs),
+        "charts": list(_charts(runs, colours)),
+        "plot": charts,
+    }
+    page, step_section = environment.get_template("report.html.jinja"), environment.get_template("step.html.jinja")
+    shown = {run.name: _evenly_spaced(run.rollout_offsets, max_rollouts) for run in runs}
+    if max_bytes < math.inf:
+        # Each rollout is charged for a whole section, and the counts in the page may grow by a few digits.
+        bare = page.render(overview, shown=dict.fromkeys(shown, ()), steps_of=lambda run: ())
+        share = (max_bytes - _size(bare)) / len(runs) - 10
+
+        def cost(run: Run, offset: int) -> int:
+            lines = list(run.rollouts([offset]))
+            return _size(step_section.render(run=run, lines=lines, is_open=True)) if lines else 0
+
+        shown = {run.name: _within(shown[run.name], functools.partial(cost, run), share) for run in runs}
+    return page.generate(overview, shown=shown, steps_of=lambda run: _steps(run, shown[run.name]))
 
 
 def _facts(runs: Sequence[Run]) -> dict[str, list[str]]:
@@ -74,6 +89,7 @@ def _facts(runs: Sequence[Run]) -> dict[str, list[str]]:
 def _charts(runs: Sequence[Run], colours: Sequence[str]) -> Iterator[charts.Chart]:
     last_step = max((step for run in runs for step, _ in run.series("step")), default=0)
     warned = [line["step"] for run in runs for line in run.warnings if isinstance(line.get("step"), int)]
+    max_points = max(min(_LINE_POINTS, _LINE_POINTS_OF_ALL_RUNS // len(runs)), 10)
     for title, is_rate, metrics in _CHARTS:
         lines = [
             charts.Line(label, colour if len(runs) > 1 else _COLOURS[at], at > 0, points)
@@ -82,18 +98,36 @@ def _charts(runs: Sequence[Run], colours: Sequence[str]) -> Iterator[charts.Char
             if (points := run.series(metric))
         ]
         if lines:
-            yield charts.lay_out(title, lines, last_step, warned, is_rate)
+            yield charts.lay_out(title, lines, last_step, warned, is_rate, max_points)
 
 
-def _steps(run: Run, limit: int) -> list[tuple[Any, list[dict[str, Any]]]]:
-    """The rollouts by step, newest first."""
-    lines = run.rollouts[::-1]
-    if limit and len(lines) > limit:
-        lines = [lines[at * len(lines) // limit] for at in range(limit)]
-    return [(step, list(group)[::-1]) for step, group in itertools.groupby(lines, lambda line: line.get("step"))]
+def _evenly_spaced(offsets: Sequence[int], limit: int) -> list[int]:
+    """Newest first. A limit of 0 is none."""
+    count = min(limit or len(offsets), len(offsets))
+    return [offsets[-1 - at * len(offsets) // count] for at in range(count)]
 
 
-def _tokens(line: dict[str, Any]) -> Iterator[Token]:
+def _within(offsets: Sequence[int], cost: Callable[[int], int], budget: float) -> list[int]:
+    """As many as fit. Each one taken halves one of the widest gaps, so wherever it stops they span the run."""
+    taken = []
+    for at in sorted(range(len(offsets)), key=lambda at: f"{at:032b}"[::-1]):
+        budget -= cost(offsets[at])
+        if budget < 0:
+            break
+        taken.append(offsets[at])
+    return sorted(taken, reverse=True)
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))
+
+
+def _steps(run: Run, offsets: Sequence[int]) -> Iterator[list[Record]]:
+    """The rollouts of each step, in the order in which they were logged."""
+    return (list(lines)[::-1] for _, lines in itertools.groupby(run.rollouts(offsets), lambda line: line.get("step")))
+
+
+def _tokens(line: Record) -> Iterator[Token]:
     if not line.get("tokens"):
         yield Token(line.get("completion", ""), 0, "No teacher scored this reply")
         return
@@ -105,7 +139,7 @@ def _tokens(line: dict[str, Any]) -> Iterator[Token]:
         yield Token(text, round(0.85 * heat, 2), "\n".join(tip))
 
 
-def _context(line: dict[str, Any]) -> str:
+def _context(line: Record) -> str:
     """What the teacher's prompt has between the start and the end that it shares with the student's."""
     prompts = [str(line.get(name, "")) for name in ("student_prompt", "teacher_prompt")]
     start = _shared_start(*prompts)

@@ -1,0 +1,68 @@
+"""A log of JSON lines that is too large to hold: rollouts.jsonl grows by megabytes a step."""
+
+import bisect
+import io
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+Record = dict[str, Any]
+
+_BUFFER = 2**20
+
+
+def line_offsets(path: Path) -> list[int]:
+    """Where each whole line starts, from one pass that parses none. A running job may be writing the last."""
+    if not path.is_file():
+        return []
+    offsets, position = [], 0
+    with path.open("rb", _BUFFER) as file:
+        for line in file:
+            if line[-8:].rstrip().endswith(b"}"):
+                offsets.append(position)
+            position += len(line)
+    return offsets
+
+
+def records_at(path: Path, offsets: Iterable[int]) -> Iterator[Record]:
+    """One at a time. A damaged line is left out."""
+    for offset in offsets:
+        with path.open("rb") as file:
+            file.seek(offset)
+            record = _parse(file.readline())
+        if record is not None:
+            yield record
+
+
+def drop_steps_after(path: Path, step: int) -> None:
+    """Cut off later steps, and any line that a kill left unfinished. Steps only rise, so a few lines are read."""
+    path.touch()
+    with path.open("r+b") as file:
+
+        def only_later_steps_from(offset: int) -> bool:
+            record = _next_record(file, offset)
+            return record is None or record.get("step", 0) > step
+
+        after_last_start = bisect.bisect_left(range(file.seek(0, io.SEEK_END)), True, key=only_later_steps_from)
+        file.seek(max(after_last_start - 1, 0))
+        last_line = file.readline() if after_last_start else b""
+        file.truncate(file.tell())
+        if last_line and not last_line.endswith(b"\n"):
+            file.write(b"\n")
+
+
+def _next_record(file: BinaryIO, offset: int) -> Record | None:
+    """The first that starts at `offset` or later."""
+    file.seek(max(offset - 1, 0))
+    if offset:
+        file.readline()
+    return next((record for record in map(_parse, file) if record is not None), None)
+
+
+def _parse(line: bytes) -> Record | None:
+    try:
+        value = json.loads(line.decode("utf-8-sig", "replace"), parse_constant=lambda name: None)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
