@@ -8,14 +8,17 @@ import av
 import numpy as np
 import pytest
 from PIL import Image
-from support.clips import SHARED, clock_clip, needs_shared, time_shown
+from support.clips import SHARED, clock_clip, needs_shared, time_shown, write_rows
 
+from open_r1_video.data.dataset import load_sources
 from open_r1_video.data.media import decoder, video
 from open_r1_video.data.media.frame_cache import FrameCache
 from open_r1_video.data.media.pictures import open_picture
 from open_r1_video.data.media.sampling import frames_inside
 from open_r1_video.data.media.visuals import MediaReader, Visual
-from open_r1_video.data.messages import Media
+from open_r1_video.data.messages import Media, media_in
+from open_r1_video.data.sources import open_sources
+from open_r1_video.settings.data import DataConfig
 
 CASES = SHARED / "cases"
 CORNERS = {"top left": (0, 0), "top right": (0, -1), "bottom left": (-1, 0), "bottom right": (-1, -1)}
@@ -207,3 +210,20 @@ def test_the_reported_picture_gives_its_expected_greys():
         np.unique(open_picture(str(CASES / "deep-grey.png"))).tolist()
         == (expected("deep-grey.png")["grey_of_four_bands"])
     )
+
+
+@needs_shared
+def test_a_rows_own_fps_times_its_folder_of_frames():
+    [sample] = load_sources(open_sources(DataConfig(), CASES / "row-fps.json")).samples
+    index = MediaReader().index(sample.video)
+    assert index.nearest(frames_inside(index, sample.video)) == expected("row-fps.json")["frame_numbers_from_0"]
+
+
+def test_a_span_may_start_at_minus_zero(media, tmp_path):
+    clip = str(media / "short.mp4")
+    item = {"type": "video", "video": clip, "video_start": -0.0, "video_end": 1}
+    rows = [{"video": clip, "question": "?", "answer": "a", "start": start, "end": 1} for start in (-0.0, "-0.0")]
+    rows.append({"prompt": [{"role": "user", "content": [item, "?"]}]})
+    data = load_sources(open_sources(DataConfig(), write_rows(tmp_path / "rows.jsonl", rows)))
+    videos = [next(media_in(sample.turns)) for sample in data.samples]
+    assert [frames_inside(MediaReader().index(each), each).tolist() for each in videos] == [[0, 0.25, 0.5, 0.75, 1]] * 3

@@ -75,11 +75,11 @@ def parse_media(kind: Kind, value: object, locate: Locator, item: Mapping[str, A
     if isinstance(value, Mapping):  # how `datasets` stores media
         value = (kind == "image" and value.get("bytes")) or value.get("path") or value.get("url")
     if kind == "image":
-        if isinstance(value, np.ndarray):
+        if isinstance(array := value, np.ndarray):
             try:
-                value = Image.fromarray(value)
+                value = Image.fromarray(array)
             except (TypeError, ValueError):
-                raise RowError(f"an array of {value.dtype} with shape {value.shape} is not an image") from None
+                raise RowError(f"an array of {array.dtype} with shape {array.shape} is not an image") from None
         elif isinstance(value, str) and value.startswith("data:image"):
             try:
                 value = base64.b64decode(value.partition(",")[2])

@@ -4,8 +4,8 @@ import functools
 import itertools
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from PIL import Image
@@ -55,6 +55,46 @@ def resize(image: Image.Image, size: Size | None) -> np.ndarray:
     return np.asarray(image if size is None else image.resize(size[::-1], Image.Resampling.BICUBIC))
 
 
+@dataclass
+class _Packets:
+    """What one pass over a file's packets finds."""
+
+    first_frame: "VideoFrame | None" = None
+    stamps: list[int] = field(default_factory=list)  # of the frames that are shown, in the file's order
+    keys: list[int] = field(default_factory=list)
+    last_second: float = 0.0  # of any stream
+    no_presentation_times: bool = False
+    no_timestamps: bool = False
+    ends_damaged: bool = False
+    trimmed: bool = False  # by an edit list
+    open_gop: bool = False  # frames that follow a key frame in the file are shown before it; decord seeks past them
+
+
+def _read_packets(container: "InputContainer", stream: "VideoStream") -> _Packets:
+    found = _Packets(no_presentation_times=container.format.name == "avi")
+    for packet in container.demux():
+        is_video = packet.stream is stream
+        if is_video and found.first_frame is None:
+            found.first_frame = cast("VideoFrame | None", next(iter(packet.decode()), None))
+        if not packet.size:
+            continue
+        tick = packet.dts if found.no_presentation_times or packet.pts is None else packet.pts
+        found.ends_damaged = packet.is_corrupt
+        if tick is not None:
+            found.last_second = max(found.last_second, float((tick + (packet.duration or 0)) * packet.time_base))
+        if is_video:
+            found.no_presentation_times |= packet.pts is None
+            found.no_timestamps |= tick is None and not packet.is_discard
+            found.trimmed |= packet.is_discard
+            tick = tick or 0
+            if packet.is_keyframe:
+                found.keys.append(tick)
+            found.open_gop |= bool(found.keys) and tick < found.keys[-1]
+            if not packet.is_discard:
+                found.stamps.append(tick)
+    return found
+
+
 def index_video(path: str) -> VideoIndex:
     """Read the packets, and decode only the first frame."""
     if os.path.isfile(path) and not os.path.getsize(path):
@@ -64,31 +104,12 @@ def index_video(path: str) -> VideoIndex:
         if stream.codec_context is None:
             raise RowError("its codec is unknown")
         require_bounded(stream.codec_context.width, stream.codec_context.height)
-        stamps, keys, first, reached, damaged, trimmed = [], [], None, 0.0, False, False
-        open_gop = False  # frames that follow a key frame in the file are shown before it, and decord seeks past them
-        counted = container.format.name == "avi"  # AVI stores no presentation times
-        for packet in container.demux():
-            ours = packet.stream is stream
-            if ours and first is None:
-                first = next(iter(packet.decode()), None)
-            if not packet.size:
-                continue
-            tick = packet.dts if counted or packet.pts is None else packet.pts
-            damaged = packet.is_corrupt
-            if tick is not None:
-                reached = max(reached, float((tick + (packet.duration or 0)) * packet.time_base))
-            if ours:
-                counted |= packet.pts is None
-                trimmed |= packet.is_discard
-                if packet.is_keyframe:
-                    keys.append(tick)
-                open_gop |= bool(keys and None not in (tick, keys[-1]) and tick < keys[-1])
-                if not packet.is_discard:
-                    stamps.append(tick)
+        packets = _read_packets(container, stream)
+        first, stamps, keys, counted = packets.first_frame, packets.stamps, packets.keys, packets.no_presentation_times
         if first is None or not stamps:
             raise RowError("no frame decodes")
-        unit, rate = float(stream.time_base), float(stream.guessed_rate or 0)
-        if None in stamps:  # a bare stream has only its frame rate
+        unit, rate = float(stream.time_base or 0), float(stream.guessed_rate or 0)
+        if packets.no_timestamps:  # a bare stream has only its frame rate
             if not rate:
                 raise RowError("it has neither timestamps nor a frame rate")
             stamps, unit = list(range(len(stamps))), 1 / rate
@@ -96,7 +117,7 @@ def index_video(path: str) -> VideoIndex:
         times = (ticks - ticks[0]) * unit
         gaps = np.diff(times) if len(times) > 1 else np.array([1 / (rate or 1)])
         declared = (container.duration or 0) / 1e6
-        if damaged or (reached and reached < declared - max(0.25, 2 * gaps.max())):
+        if packets.ends_damaged or 0 < packets.last_second < declared - max(0.25, 2 * gaps.max()):
             raise RowError(f"the file is cut off after {times[-1]:.1f} s")
         orientation = orientation_of(first)
         size = shown_size(first, stream.sample_aspect_ratio, orientation)
@@ -116,7 +137,7 @@ def index_video(path: str) -> VideoIndex:
             orientation=orientation,
             suits_decord=bool(
                 constant_rate
-                and not (counted or doubtful or trimmed or open_gop)
+                and not (counted or doubtful or packets.trimmed or packets.open_gop)
                 and orientation is None
                 and "mp4" in container.format.name
                 and stream.codec_context.name in _DECORD_CODECS
