@@ -35,13 +35,13 @@ from open_r1_video.data.media import decoder
 from open_r1_video.data.media.frame_cache import FrameCache
 from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media
-from open_r1_video.engine import memory
 from open_r1_video.engine.loader import RankBatches
 from open_r1_video.errors import UserError
 from open_r1_video.generation.graphs import Pace, Replayer
 from open_r1_video.generation.prefix import Prefix, completion_states_after, shared_start
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
+from open_r1_video.models.qwen import Qwen3VL
 
 ROWS = [*range(6), 0, 2, 5]
 
@@ -177,7 +177,7 @@ def test_the_size_of_a_layers_activations_is_not_underestimated(dtype, lora):
             model(input_ids=torch.zeros(1, tokens, dtype=torch.long), use_cache=False)
         sizes.append(sum(kept.values()))
     measured = (sizes[3] - sizes[2] - sizes[1] + sizes[0]) / 16
-    estimate = memory.layer_bytes(SimpleNamespace(config=config), SimpleNamespace(plan=SimpleNamespace(dtype=dtype)))
+    estimate = Qwen3VL(config, SimpleNamespace(tokenizer=None)).layer_bytes_per_token(dtype)
     assert measured <= estimate <= 1.6 * measured
 
 

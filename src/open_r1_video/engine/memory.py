@@ -1,71 +1,253 @@
-"""Memory and disk that a run needs, by arithmetic on the model's shapes. No GPU has checked these figures."""
+"""Memory and disk that a run needs, by arithmetic on the model's shapes.
+
+`benchmarks/memory.py` compares these figures with the tensors of real steps on a CPU. No GPU has checked them.
+"""
 
 from dataclasses import dataclass
 
+from torch import nn
+
 from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.generation.cache import head_size, values_per_token
 from open_r1_video.models import lora
 from open_r1_video.models.family import Family
 
-_LOSS_CHUNK_BYTES = 2 * 2**28 + 10 * 2**25  # two chunks of fp32 logits, and about ten pieces of one
-_RUNTIME_BYTES = 2e9  # the CUDA context, NCCL's buffers and fragmentation
+Parts = dict[str, float]  # bytes on one GPU, by what they hold
+
+SHARE_OF_FREE = 0.6  # what a plan may count on: its sizes are arithmetic, and free memory is fragmented
+RUNTIME_BYTES = 2e9  # the CUDA context, NCCL's buffers and fragmentation
+# A test holds these equal to the step's, the sampler's and the loss's own.
+CACHE_SHARE = 0.7
+PREFILL_TOKENS = 4096
+CHUNK_ENTRIES, PIECE_ENTRIES = 2**26, 2**23
 
 
 @dataclass(frozen=True)
 class Sizes:
     """Numbers of parameters."""
 
-    total: int
+    total: int  # without any adapter
     trained: int
-    changed: int  # of the plain model, once any adapter is merged
+    largest: int  # in one tensor
+    external_teacher: int = 0
 
     @classmethod
-    def of(cls, family: Family, args: RunConfig) -> "Sizes":
+    def of(cls, family: Family, args: RunConfig, external_teacher: Family | None = None) -> "Sizes":
+        """From the config alone."""
         model = family.skeleton()
-        total = sum(p.numel() for p in model.parameters())
+        counts = {name: parameter.numel() for name, parameter in model.named_parameters()}
         if args.use_peft:
             names = lora.linear_layers(model, family, args.lora_target_modules, not args.freeze_vision)
-            shapes = [model.get_submodule(name).weight.shape for name in names]
-            return cls(total, sum(args.lora_r * sum(s) for s in shapes), sum(s.numel() for s in shapes))
-        trained = sum(p.numel() for n, p in model.named_parameters() if not (args.freeze_vision and family.in_tower(n)))
-        return cls(total, trained, trained)
+            trained = sum(args.lora_r * sum(model.get_submodule(name).weight.shape) for name in names)
+        else:
+            trained = sum(count for name, count in counts.items() if not (args.freeze_vision and family.in_tower(name)))
+        teacher = sum(p.numel() for p in external_teacher.skeleton().parameters()) if external_teacher else 0
+        return cls(sum(counts.values()), trained, max(counts.values()), teacher)
+
+    @classmethod
+    def of_model(cls, model: nn.Module) -> "Sizes":
+        counts = [(name, zero.full_shape(p).numel(), p.requires_grad) for name, p in model.named_parameters()]
+        total = sum(count for name, count, _ in counts if "lora_" not in name)
+        return cls(total, sum(count for _, count, trains in counts if trains), max(count for _, count, _ in counts))
 
 
-def gpu_bytes(family: Family, args: RunConfig, sizes: Sizes, student: int, teacher: int) -> dict[str, float]:
-    """The parts of one GPU's peak, for prompts of these lengths and completions that all run to the limit."""
-    ranks, width, section = args.plan.ranks, args.plan.dtype.itemsize, args.plan.zero
-    stage = int(section.get("stage", 0)) if section is not None else 0
-    total, trained = sizes.total, sizes.trained
-    converted = section is None and not args.use_peft and width < 4  # the model itself holds the fp32 masters
+class Footprint:
+    """The bytes that one GPU holds of each thing, whatever the rows."""
 
-    weights: float = total * (4 if converted else width)
-    if stage == 3:
-        own = 0 if zero.offloads(section or {}, "param") else weights / ranks
-        weights = own + width * min(total, float((section or {}).get("stage3_max_live_parameters", 1e9)))
-    optimizer = trained * (8 if section is None or width == 4 else 12) / (ranks if stage else 1)
-    gradients = trained * 4 / (ranks if stage >= 2 else 1)
-    if zero.offloads(section or {}, "optimizer"):
-        optimizer, gradients = 0, gradients / 2
-    teacher_width = {"ema": 4, "frozen": width}.get(args.workload.teacher, 0)
-    # The replica borrows the weights that are already whole, plain and of its type.
-    copied = (
-        total
-        if stage == 3 or converted
-        else sizes.changed
-        if args.use_peft or teacher_width or args.workload.has_reference
-        else 0
-    )
-    return {
-        "weights": weights,
-        "gradients": gradients,
-        "optimizer": optimizer,
-        "rollout copy": copied * width,
-        "teacher": trained * teacher_width / ranks,
-        "reference": trained * width / ranks if args.workload.has_reference else 0,
-        "a step's work": _step_bytes(family, args, student, teacher),
-        "runtime": _RUNTIME_BYTES,
+    def __init__(self, family: Family, args: RunConfig, sizes: Sizes) -> None:
+        self.family, self.args, self.sizes = family, args, sizes
+        self.ranks, self.width, self.section = args.plan.ranks, args.plan.dtype.itemsize, args.plan.zero or {}
+        self.stage = int(self.section.get("stage", 0))
+        self.has_deepspeed = args.plan.zero is not None
+        self.offloaded = zero.offloads(self.section, "optimizer")
+        self.model_is_master = not self.has_deepspeed and not args.use_peft and self.width < 4  # so it is in fp32
+        self.teacher = "external" if args.workload.teacher_model_path else args.workload.teacher
+        text = family.config.get_text_config()
+        self.output_layer = text.vocab_size * text.hidden_size  # parameters
+
+    @property
+    def weights(self) -> float:
+        adapter = self.sizes.trained * (self.width if self.has_deepspeed else 4) if self.args.use_peft else 0
+        whole = self.sizes.total * (4 if self.model_is_master else self.width) + adapter
+        if self.stage == 3:
+            return 0 if zero.offloads(self.section, "param") else whole / self.ranks
+        return whole
+
+    @property
+    def optimizer(self) -> float:
+        """Adam's two moments, and DeepSpeed's fp32 master weights."""
+        each = 12 if self.has_deepspeed else 8
+        return 0 if self.offloaded else each * self.sizes.trained / (self.ranks if self.stage else 1)
+
+    @property
+    def gradients(self) -> float:
+        """Accumulated in fp32."""
+        return 4 * self.sizes.trained / (self.ranks if self.stage >= 2 else 1)
+
+    @property
+    def lasting_gradients(self) -> float:
+        """Buffers that outlive the update: ZeRO-3's gradients, or DDP's buckets."""
+        if self.stage == 3:
+            return 0 if self.offloaded else self.gradients
+        return self.gradients if not self.has_deepspeed and self.ranks > 1 else 0
+
+    @property
+    def step_gradients(self) -> float:
+        """What the backward pass adds to `lasting_gradients`."""
+        return 0 if self.stage == 3 else self.gradients
+
+    @property
+    def gathered(self) -> float:
+        """Whole weights that ZeRO-3 holds during the student's pass."""
+        most = float(self.section.get("stage3_max_live_parameters", 1e9)) + self.sizes.largest
+        return self.width * min(self.sizes.total, most) if self.stage == 3 else 0
+
+    @property
+    def update(self) -> float:
+        """DeepSpeed takes each gradient's norm in float64, and ZeRO-3 copies a group of them for the optimizer."""
+        if not self.has_deepspeed or self.offloaded:
+            return 0
+        own = self.sizes.trained / (self.ranks if self.stage else 1)
+        group = min(own, float(self.section.get("sub_group_size", 1e9))) if self.stage == 3 else 0
+        return max(8 * min(own, self.sizes.largest), 4 * group)
+
+    @property
+    def stored_copies(self) -> float:
+        """This rank's share of an EMA or frozen teacher, and of the reference."""
+        each = {"ema": 4, "frozen": self.width}.get(self.teacher, 0) + self.width * self.args.workload.has_reference
+        return each * self.sizes.trained / self.ranks
+
+    def rollout_copy(self, *, of_student: bool) -> float:
+        """What the replica cannot share with the student, or with a stored copy."""
+        total, trained = self.sizes.total, self.sizes.trained
+        adapter = trained if self.args.use_peft else 0
+        if self.stage == 3:
+            frozen = total + adapter - trained
+            shared = 0 if zero.offloads(self.section, "param") else frozen / self.ranks
+            return self.width * (total + adapter - shared)
+        if self.args.use_peft:
+            return self.width * adapter
+        is_stored_whole = not of_student and self.ranks == 1 and self.teacher != "ema"
+        shares_trained = is_stored_whole or (of_student and not self.model_is_master)
+        return self.width * ((total - trained) * self.model_is_master + trained * (not shares_trained))
+
+    @property
+    def teachers_output_layer(self) -> float:
+        """The loss needs it after the rest of the rollout copy is released."""
+        is_own = self.teacher in ("ema", "frozen") and not self.args.use_peft
+        is_copied = self.teacher not in ("", "external") and (self.stage == 3 or self.model_is_master)
+        return self.width * self.output_layer if is_own or is_copied else 0
+
+
+def phases(
+    family: Family, args: RunConfig, sizes: Sizes, student: int, teacher: int, rollout_batch: int
+) -> dict[str, Parts]:
+    """The peak of each phase of a step, for prompts of these lengths and completions that all run to the limit.
+
+    This is the least that the run needs: it counts on `Weights.make_room`, and on `--recompute_layers auto` giving way.
+    """
+    own, text = Footprint(family, args, sizes), family.config.get_text_config()
+    batch, completion = args.per_device_train_batch_size * args.num_generations, args.max_completion_length
+    rollouts, hidden_state = rollouts_per_gpu(args), text.hidden_size * own.width
+    levels = 1 + len(getattr(family.config.vision_config, "deepstack_visual_indexes", ()))
+    features = rollouts // args.num_generations * student * levels * hidden_state
+    scores = rollouts * completion * hidden_state if own.teacher else 0
+    always = {
+        "weights": own.weights,
+        "optimizer": own.optimizer,
+        "gradients": own.lasting_gradients,
+        "external teacher": sizes.external_teacher * own.width,
+        "runtime": RUNTIME_BYTES,
     }
+
+    def without_gradient(copy: float, held: float, cache: float, activations: float) -> Parts:
+        return {
+            **always,
+            "teacher and reference": own.stored_copies,
+            "rollout copy": copy,
+            "features and scores": held,
+            "cache": cache,
+            # While the copy is loaded, ZeRO-3 holds one gathered tensor and its clone.
+            "activations": max(activations, 2 * sizes.largest * own.width * (own.stage == 3)),
+        }
+
+    def decoding(rows: int, prompt: int) -> tuple[float, float]:
+        """The cache, and a prefill's activations."""
+        each_token = layer_bytes(family, args) + family.cache_bytes_per_token(args.plan.dtype)
+        return rows * rollout_bytes(family, args, prompt), min(max(PREFILL_TOKENS, prompt), rows * prompt) * each_token
+
+    found, students_copy = {}, own.rollout_copy(of_student=True)
+    teachers_copy = own.rollout_copy(of_student=not own.stored_copies)
+    cache, prefill = decoding(rollout_batch, student)
+    if rollouts:
+        found["rollouts"] = without_gradient(students_copy, features, cache, prefill)
+    if own.teacher or args.workload.has_reference:
+        kept_cache = cache if own.teacher == "live" and rollout_batch >= rollouts else 0
+        one_layer = batch * (teacher + completion) * layer_bytes(family, args)
+        found["teacher's pass"] = without_gradient(teachers_copy, features + scores, kept_cache, one_layer)
+    gradients = own.lasting_gradients + own.step_gradients
+    found["student's pass"] = {
+        **always,
+        "weights": own.weights + own.gathered,
+        "gradients": gradients,
+        "features and scores": features + scores + own.teachers_output_layer,
+        "activations": student_bytes(family, args, batch * (student + completion), _recomputed(family, args), sizes),
+    }
+    found["update"] = {**always, "gradients": gradients + own.update}
+    if args.eval_strategy != "no":
+        work = decoding(args.per_device_eval_batch_size, max(student, teacher))
+        found["evaluation"] = without_gradient(max(students_copy, teachers_copy), 0, *work)
+    if own.has_deepspeed:
+        found["save"] = without_gradient(students_copy, 0, 0, 0)
+    return {phase: {name: size for name, size in parts.items() if size} for phase, parts in found.items()}
+
+
+def peak(family: Family, args: RunConfig, sizes: Sizes, student: int, teacher: int) -> tuple[str, Parts]:
+    """The phase that needs most. Without `--rollout_batch_size`, rollouts shrink to fit, down to one at a time."""
+    found = phases(family, args, sizes, student, teacher, min(args.rollout_batch_size or 1, rollouts_per_gpu(args)))
+    return max(found.items(), key=lambda phase: sum(phase[1].values()))
+
+
+def gpu_bytes(family: Family, args: RunConfig, sizes: Sizes, student: int, teacher: int) -> Parts:
+    return peak(family, args, sizes, student, teacher)[1]
+
+
+def rollouts_per_gpu(args: RunConfig) -> int:
+    """Those that one GPU samples before it trains on any."""
+    rows = -(-args.step_rows // args.plan.ranks)
+    return rows * args.num_generations * args.workload.rollout_steps if args.workload.samples else 0
+
+
+def rollout_bytes(family: Family, args: RunConfig, prompt: int) -> int:
+    """One row's share of decoding's cache."""
+    tokens, dtype = prompt + args.max_completion_length, args.plan.dtype
+    return tokens * family.cache_bytes_per_token(dtype) + family.cache_bytes_per_row(dtype)
+
+
+def layer_bytes(family: Family, args: RunConfig) -> int:
+    """What one layer keeps of one token for the backward pass."""
+    return family.layer_bytes_per_token(args.plan.dtype)
+
+
+def student_bytes(family: Family, args: RunConfig, tokens: int, recomputed: int, sizes: Sizes | None = None) -> float:
+    """The peak of a micro-batch's pass, beside weights and their gradients."""
+    text, width = family.config.get_text_config(), args.plan.dtype.itemsize
+    kept = min(text.num_hidden_layers - recomputed + 1, text.num_hidden_layers) * layer_bytes(family, args)
+    output_layer, logits = text.vocab_size * text.hidden_size, tokens * text.vocab_size
+    # Two chunks of fp32 logits, about ten pieces of one, and the output layer's gradient in two precisions.
+    loss = 8 * min(logits, CHUNK_ENTRIES) + 40 * min(logits, PIECE_ENTRIES)
+    loss += 0 if args.use_peft else (4 + width) * output_layer
+    # Autocast keeps a 16-bit copy of each weight through the forward pass, and a layer that is not recomputed, longer.
+    casts = width * (sizes.trained - output_layer) if sizes and Footprint(family, args, sizes).model_is_master else 0
+    lasting_casts = casts * (1 - recomputed / text.num_hidden_layers)
+    return tokens * (kept + recomputed * text.hidden_size * width) + max(casts, loss + lasting_casts)
+
+
+def training_bytes(family: Family, args: RunConfig, sizes: Sizes, tokens: int, first_update: bool) -> float:
+    """What the student's pass and the update will allocate. Adam makes its moments at the first update."""
+    own = Footprint(family, args, sizes)
+    work = own.gathered + student_bytes(family, args, tokens, _recomputed(family, args), sizes)
+    return own.step_gradients + max(work, own.update + own.optimizer * first_update)
 
 
 def checkpoint_bytes(args: RunConfig, sizes: Sizes) -> float:
@@ -78,34 +260,7 @@ def checkpoint_bytes(args: RunConfig, sizes: Sizes) -> float:
     return model + state + (model if section is not None and section.get("stage") != 3 else 0)
 
 
-def layer_bytes(family: Family, args: RunConfig) -> int:
-    """What one layer keeps of one token for the backward pass. Its norms work in fp32 whatever the precision."""
-    text, width = family.config.get_text_config(), args.plan.dtype.itemsize
-    heads = (text.num_attention_heads + text.num_key_value_heads) * head_size(text)
-    return (4 * text.intermediate_size + 6 * text.hidden_size + 3 * heads) * width + (4 * text.hidden_size + heads) * 4
-
-
-def student_bytes(family: Family, args: RunConfig, tokens: int, recomputed: int) -> float:
-    """The peak of a micro-batch's pass, beside weights and their gradients."""
-    text, width = family.config.get_text_config(), args.plan.dtype.itemsize
-    kept = min(text.num_hidden_layers - recomputed + 1, text.num_hidden_layers) * layer_bytes(family, args)
-    head_gradient = 0 if args.use_peft else (4 + width) * text.vocab_size * text.hidden_size
-    return tokens * (kept + recomputed * text.hidden_size * width) + head_gradient + _LOSS_CHUNK_BYTES
-
-
-def _step_bytes(family: Family, args: RunConfig, student: int, teacher: int) -> float:
-    """The largest of the step's three phases, and what is held through all of them."""
-    text, width = family.config.get_text_config(), args.plan.dtype.itemsize
-    batch, completion = args.per_device_train_batch_size * args.num_generations, args.max_completion_length
-    rows = -(-args.step_rows // args.plan.ranks) * args.num_generations * args.workload.rollout_steps
-    cache = min(args.rollout_batch_size or rows, rows) * (student + completion) * values_per_token(text) * width
-    recomputed = text.num_hidden_layers * args.gradient_checkpointing  # `auto` takes only what is left over
-    if args.recompute_layers.isdecimal():
-        recomputed = min(int(args.recompute_layers), recomputed)
-    levels = 1 + len(getattr(family.config.vision_config, "deepstack_visual_indexes", ()))
-    held = rows * (student * levels + completion) * text.hidden_size * width  # vision features, the teacher's states
-    return held + max(
-        cache,
-        batch * (teacher + completion) * layer_bytes(family, args) + cache * (args.workload.teacher == "live"),
-        student_bytes(family, args, batch * (student + completion), recomputed),
-    )
+def _recomputed(family: Family, args: RunConfig) -> int:
+    """The most layers that the settings allow to be recomputed."""
+    most = family.config.get_text_config().num_hidden_layers * args.gradient_checkpointing
+    return min(int(args.recompute_layers), most) if args.recompute_layers.isdecimal() else most

@@ -1,13 +1,15 @@
 """A plain copy of the model, for all that needs no gradient: vision features, rollouts, the teacher, saving.
 
-It has no ZeRO hooks, no adapters and no checkpointing, and stays in eval mode. So ranks roll out independently,
-and the model being trained never changes mode.
+It has no ZeRO hooks, no PEFT wrappers and no checkpointing, and stays in eval mode. So ranks roll out independently,
+and the model being trained never changes mode. It owns memory only for weights that it cannot share with that model.
+
+Its weights stay at their addresses from one `load` or `release` to the next. That is enough for CUDA graphs, which
+live for one batch of rollouts.
 """
 
 import copy
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from peft import PeftModel
@@ -16,81 +18,85 @@ from transformers import PreTrainedModel
 
 from open_r1_video.engine import zero
 from open_r1_video.models import lora
+from open_r1_video.models.merging import Factors, LowRankLinear, Merged, merge
 
 ReadParameter = Callable[[nn.Parameter], torch.Tensor]
 
 
 class _Link(NamedTuple):
-    target: nn.Parameter
-    source: nn.Parameter
-    updates: list[lora.Update]
+    target: nn.Parameter  # the replica's
+    source: nn.Parameter  # the student's
 
-    @property
-    def trains(self) -> bool:
-        return self.source.requires_grad or any(update.b.requires_grad for update in self.updates)
+
+class _Adapted(NamedTuple):
+    layer: LowRankLinear
+    updates: list[lora.Update]  # the student's
 
 
 class Replica:
     def __init__(self, model: PreTrainedModel | PeftModel, dtype: torch.dtype, device: torch.device) -> None:
         model = lora.without_wrapper(model)
-        self.dtype, self.device = dtype, device
-        hollow: dict[int, Any] = {
-            id(p): nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False) for p in model.parameters()
-        }
-        links = {id(p): _Link(hollow[id(p)], p, []) for p in model.parameters()}
-        self.model = copy.deepcopy(model, hollow)
+        # As tensors name it: `.to("cpu:0")`, DeepSpeed's name, would copy a tensor that is already there.
+        self.dtype, self.device = dtype, torch.empty(0, device=device).device
+        # deepcopy takes these in place of the parameters, and so copies no weights.
+        empty = {id(p): nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False) for p in model.parameters()}
+        self.model: PreTrainedModel = copy.deepcopy(model, dict(empty))
+        self._adapted: dict[str, _Adapted] = {}
         for name, module in model.named_modules():
             plain, updates = lora.unwrap_layer(module)
             if plain is not module:
-                self.model.set_submodule(name, lora.unwrap_layer(self.model.get_submodule(name))[0])
-                links[id(plain.weight)].updates.extend(updates)
+                layer = lora.unwrap_layer(self.model.get_submodule(name))[0]
+                if updates and isinstance(layer, nn.Linear):
+                    layer = LowRankLinear(layer)
+                    self._adapted[name] = _Adapted(layer, updates)
+                self.model.set_submodule(name, layer)
         vars(self.model).pop("peft_config", None)
         self.model.to(device).eval()
         kept = {id(parameter) for parameter in self.model.parameters()}
-        self._links = [link for link in links.values() if id(link.target) in kept]
-        self._buffers: dict[int, torch.Tensor] = {}
+        self._links = [_Link(empty[id(p)], p) for p in model.parameters() if id(empty[id(p)]) in kept]
         self._frozen_loaded = False
-        self._lent: list[weakref.ref[torch.Tensor]] = []
 
     @torch.no_grad()
     def load(self, trained: ReadParameter = zero.whole) -> None:
         """Take the student's weights, or with `trained` another version of those that train. All ranks must call it.
 
-        A weight that is already whole and of the right type is shared, not copied. Copies keep their addresses.
+        A weight that is already whole and of the right dtype is shared. No tensor is ever overwritten.
         """
-        for link in self._links:
-            if self._frozen_loaded and not link.trains:
-                continue
-            value = self._read(link.source, trained)
-            for update in link.updates:
-                a, b = (self._read(parameter, trained).float() for parameter in (update.a, update.b))
-                value = torch.addmm(value.float(), b, a, alpha=update.scale)
-            borrowed = value.dtype == self.dtype and not link.updates and not zero.is_sharded(link.source)
-            if not borrowed:
-                if id(link.target) not in self._buffers:
-                    self._buffers[id(link.target)] = torch.empty_like(value, dtype=self.dtype)
-                self._rescue_lent(self._buffers[id(link.target)])
-                value = self._buffers[id(link.target)].copy_(value)
-            link.target.data = value
+        for target, source in self._links:
+            if source.requires_grad or not self._frozen_loaded:
+                target.data = self._read(source, trained).to(self.dtype)
+                if not source.requires_grad:
+                    zero.keep_shard_inside(source, target.data)
+        for layer, updates in self._adapted.values():
+            layer.factors = Factors(*(factor.to(self.dtype) for factor in self._factors(updates, trained)))
         self._frozen_loaded = True
 
-    def output_layer(self) -> torch.Tensor:
-        """`[vocab, hidden]`. It keeps its present value when other weights are loaded, and is copied only then."""
-        lent = self.model.get_output_embeddings().weight.data
-        self._lent = [*(each for each in self._lent if each() is not None), weakref.ref(lent)]
-        return lent
+    def release(self, *, frozen_too: bool) -> None:
+        """Give up the weights that train, which the next `load` would replace anyway, and if asked the rest."""
+        for target, source in self._links:
+            if source.requires_grad or frozen_too:
+                if not source.requires_grad:
+                    zero.separate_shard(source)
+                target.data = target.new_empty(0)
+        if frozen_too:
+            self._frozen_loaded = False
 
     def forget_frozen(self) -> None:
         """Read even the frozen weights at the next load: an engine or a checkpoint may have replaced them."""
         self._frozen_loaded = False
 
-    def _rescue_lent(self, buffer: torch.Tensor) -> None:
-        """Before `buffer` is overwritten, move the output layers that still use it to a copy."""
-        users = [lent for each in self._lent if (lent := each()) is not None and lent.data_ptr() == buffer.data_ptr()]
-        if users:
-            kept = buffer.clone()
-            for lent in users:
-                lent.data = kept
+    def merged_layers(self, *, wanted: bool) -> Iterator[tuple[str, Merged]]:
+        """The student's LoRA layers as plain weights, by name. Load the student first.
+
+        All ranks must exhaust it, as the adapters may be sharded. Where they are not `wanted` it yields nothing.
+        """
+        for name, (layer, updates) in self._adapted.items():
+            factors = self._factors(updates, zero.whole)
+            if wanted:
+                yield f"{name}.weight", merge(layer.weight, factors, name)
+
+    def _factors(self, updates: list[lora.Update], trained: ReadParameter) -> Factors:
+        return Factors.of([(self._read(a, trained), self._read(b, trained), scale) for a, b, scale in updates])
 
     def _read(self, parameter: nn.Parameter, trained: ReadParameter) -> torch.Tensor:
         return (trained if parameter.requires_grad else zero.whole)(parameter).to(self.device)

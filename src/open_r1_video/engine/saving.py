@@ -2,14 +2,19 @@
 
 from pathlib import Path
 
+import torch
 from peft import PeftModel
 from transformers import ProcessorMixin
 
 from open_r1_video.engine import hub, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.checkpoints import ADAPTER_FOLDER
+from open_r1_video.engine.replica import Replica
 from open_r1_video.engine.weights import STUDENT, Weights
+from open_r1_video.errors import notify
 from open_r1_video.runs.files import write_config
+
+_LOSS_WORTH_A_NOTE = 0.02
 
 
 def save_model(folder: Path, weights: Weights, processor: ProcessorMixin, args: RunConfig, checkpoint: bool) -> None:
@@ -27,12 +32,29 @@ def save_model(folder: Path, weights: Weights, processor: ProcessorMixin, args: 
         if is_lora or zero.stage(args) is not None:
             weights.invalidate(frozen_too=True)
             model = weights.use(STUDENT).model
+        state = _merged_state(weights.replica, folders[1], args) if is_lora else None
         if args.should_save:
             hub.set_aside_adapter(folder)
             with zero.unsharded(args):
                 # Trainer resumes by the names in memory, and silently ignores a checkpoint's older ones.
-                model.save_pretrained(str(folder), save_original_format=not checkpoint)
+                model.save_pretrained(str(folder), state_dict=state, save_original_format=not checkpoint)
     if args.should_save:
         processor.save_pretrained(folder)
         for each in folders:
             write_config(each, args.recorded())
+
+
+def _merged_state(replica: Replica, adapter_folder: Path, args: RunConfig) -> dict[str, torch.Tensor]:
+    """The merged layers collect in the host's memory, as the device may have no room for a second copy."""
+    state, size, lost_to_nearest, lost = replica.model.state_dict(), 0.0, 0.0, 0.0
+    for name, merged in replica.merged_layers(wanted=args.should_save):
+        state[name] = merged.weight.cpu()
+        size, lost_to_nearest, lost = size + merged.size, lost_to_nearest + merged.lost_to_nearest, lost + merged.lost
+    if lost_to_nearest > _LOSS_WORTH_A_NOTE * size:
+        notify(
+            f"LoRA's update is small beside {str(replica.dtype).removeprefix('torch.')}'s spacing: a plain merge would "
+            f"round away {lost_to_nearest / size:.0%} of it. The saved model is rounded stochastically, which keeps "
+            f"{1 - lost / size:.0%} and adds some noise. For the exact update, load {adapter_folder} without merging, "
+            "or merge it in float32. A --learning_rate near 1e-4 suits LoRA."
+        )
+    return state

@@ -21,7 +21,8 @@ class WeightCopy:
     def __init__(self, model: nn.Module, name: str, args: RunConfig, ema_rate: float | None) -> None:
         """Starts at the model's present weights, so build it before a checkpoint is loaded."""
         self.name, self.rate = name, ema_rate
-        self.rank, self.ranks, self.device = args.process_index, args.world_size, args.device
+        self.rank, self.ranks = args.process_index, args.world_size
+        self.device = torch.empty(0, device=args.device).device  # as in the replica
         self.names = {parameter: key for key, parameter in model.named_parameters() if parameter.requires_grad}
         self.dtype = args.compute_dtype
         stored = torch.float32 if ema_rate else self.dtype  # in bf16 a small update would round to nothing
@@ -29,12 +30,16 @@ class WeightCopy:
 
     def __call__(self, parameter: nn.Parameter) -> torch.Tensor:
         """This version of one of the student's parameters. All ranks must ask, in the same order."""
-        flat = self.shards[parameter].to(self.dtype)
+        flat = self.shards[parameter].to(self.dtype).to(self.device)
         if self.ranks > 1:
             share, flat = flat, flat.new_empty(self.ranks * len(flat))
             dist.all_gather(list(flat.chunk(self.ranks)), share)
         shape = zero.full_shape(parameter)
         return flat[: shape.numel()].view(shape)
+
+    def move_to_host(self) -> None:
+        """For good. Each use then copies the shards to the device, and an EMA is updated on the host."""
+        self.shards = {parameter: shard.cpu() for parameter, shard in self.shards.items()}
 
     @torch.no_grad()
     def update(self) -> None:

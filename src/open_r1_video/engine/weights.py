@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from accelerate.utils import gather
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from open_r1_video.engine import zero
+from open_r1_video.engine import memory, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.replica import Replica
 from open_r1_video.engine.weight_copy import WeightCopy
+from open_r1_video.models.devices import free_bytes
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_model
 
@@ -34,6 +36,8 @@ class Weights:
         self.replica = Replica(model, args.compute_dtype, args.device)
         self.tower_trains = any(p.requires_grad and family.in_tower(name) for name, p in model.named_parameters())
         self.copies: dict[str, WeightCopy] = {}
+        self.memory_is_short = False
+        self._sizes = memory.Sizes.of_model(model)
         self._aliases = {STUDENT}
         self._models: dict[str, Loaded] = {}
         self._held: str | None = None  # the set that is in the replica
@@ -66,8 +70,24 @@ class Weights:
 
     def output_layer(self, name: str) -> torch.Tensor:
         """`[vocab, hidden]`. Unlike the model that `use` gives, it stays valid until the optimizer's next update."""
-        model = self.use(name).model
-        return self.replica.output_layer() if model is self.replica.model else model.get_output_embeddings().weight
+        return self.use(name).model.get_output_embeddings().weight.data
+
+    def make_room(self, tokens: int, *, first_update: bool) -> None:
+        """Before the student's pass, whose largest micro-batch has this many tokens. All ranks must call it.
+
+        What must be loaded again after the update always goes. Frozen weights and the teacher's cost time to bring
+        back, so they go only once memory is short on some rank, and from then on at every step.
+        """
+        self._held = None
+        self.replica.release(frozen_too=False)
+        if not self.memory_is_short:
+            needed = memory.training_bytes(self.family, self.args, self._sizes, tokens, first_update)
+            short = needed > memory.SHARE_OF_FREE * free_bytes(self.args.device)
+            self.memory_is_short = bool(gather(torch.tensor([int(short)], device=self.args.device)).any())
+        if self.memory_is_short:
+            self.replica.release(frozen_too=True)
+            for each in self.copies.values():
+                each.move_to_host()
 
     def invalidate(self, *, frozen_too: bool = False) -> None:
         """The student has changed. Setting up DeepSpeed or loading a checkpoint may replace even frozen weights."""
