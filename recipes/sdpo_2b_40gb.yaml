@@ -4,3 +4,4 @@ base: sdpo_2b.yaml
 deepspeed: ../ds_configs/zero3.json
 rollout_batch_size: 8
 recompute_layers: all
+dry_run_gpu_gb: 40

@@ -4,3 +4,4 @@ base: sdpo_7b.yaml
 deepspeed: ../ds_configs/zero3_offload.json
 per_device_train_batch_size: 1
 recompute_layers: all
+dry_run_gpu_gb: 40

@@ -1,0 +1,5 @@
+# bash scripts/launch.sh sdpo --config recipes/sdpo_qwen3_5_2b.yaml
+# Qwen3.5-2B on Video-R2, fully fine-tuned, on A100s or H100s of 80 GB. It has never been run on that model.
+base: sdpo_2b.yaml
+model_name_or_path: Qwen/Qwen3.5-2B
+output_dir: output/sdpo_qwen3_5_2b
