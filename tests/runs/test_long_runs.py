@@ -41,7 +41,8 @@ def test_a_resume_keeps_exactly_the_whole_lines_up_to_its_step(tmp_path_factory,
     path, data, reached = tmp_path_factory.getbasetemp() / "log.jsonl", b"", 0
     for rise, text, debris in lines:
         reached += rise
-        data += debris + json.dumps({"step": reached, "text": text}, ensure_ascii=False).encode() + b"\n"
+        data += debris + json.dumps({"step": reached, "text": text}, ensure_ascii=False).encode()
+        data += (b"\n", b"\r\n", b",\n")[rise]
     path.write_bytes(data[: len(data) - cut])
     whole = read_lines(path)
     assert list(records_at(path, line_offsets(path))) == whole

@@ -19,7 +19,7 @@ def line_offsets(path: Path) -> list[int]:
     offsets, position = [], 0
     with path.open("rb", _BUFFER) as file:
         for line in file:
-            if line[-8:].rstrip().endswith(b"}"):
+            if line[-8:].rstrip().endswith((b"}", b"},")):
                 offsets.append(position)
             position += len(line)
     return offsets
@@ -61,8 +61,9 @@ def _next_record(file: BinaryIO, offset: int) -> Record | None:
 
 
 def _parse(line: bytes) -> Record | None:
+    text = line.decode("utf-8-sig", "replace").rstrip().removesuffix(",")  # as `read_lines` allows
     try:
-        value = json.loads(line.decode("utf-8-sig", "replace"), parse_constant=lambda name: None)
+        value = json.loads(text, parse_constant=lambda name: None)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
