@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 
 from open_r1_video.errors import RowError
 from open_r1_video.old_paths import forward_names
-from open_r1_video.tasks.choice import option_letter
+from open_r1_video.tasks.choice import LABEL_WORDS, option_letter
 from open_r1_video.tasks.replies import split_reply
 
 _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "assistant", "system": "system"}
 _BOILERPLATE = re.compile(r"Please think about this question as if you were a human pondering deeply", re.I)
 _MEDIA_MARK = re.compile(r"\A\s*<(?:video|image)>|<(?:video|image)>\s*\Z")
 _OPTIONS_HEADING = re.compile(r"\b(?:options|choices)\s*[:：]\Z", re.I)
-# For each layout, the mark of each option: at the start of lines, within one line, and in lower case.
+# For each layout, the mark of each option: at the start of lines, after a word such as "Caption", numbered after such a
+# word, within one line, and in lower case. "Sentence 1" and the like more often number what a question is about.
 _OPTION_MARKS = [
     [re.compile(rf"{before}(?:[(（]{letter}[)）][.:]?|{letter}[.):．：、）])", re.M) for letter in letters]
     for before, letters in (
         (r"^[ \t]*+", string.ascii_uppercase),
+        (rf"\b(?i:{LABEL_WORDS}) ", string.ascii_uppercase),
+        (r"\b(?i:option|choice|caption) ", map(str, range(1, 27))),
         (r"(?<![^\s？：；，。])", string.ascii_uppercase),
         (r"^[ \t]*+", string.ascii_lowercase),
     )

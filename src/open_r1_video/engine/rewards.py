@@ -1,41 +1,47 @@
-"""A run's rewards: finding them by name, calling them as TRL does, and refusing what they must not return."""
+"""A run's rewards: finding them by name, and turning their values into advantages."""
 
-import copy
-import inspect
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, cast
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TrainerState
 
-from open_r1_video.data.messages import content_items
 from open_r1_video.data.samples import Sample
 from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.reward_calls import Reward, RewardFunction, call_rewards
 from open_r1_video.engine.reward_model import RewardModel
 from open_r1_video.engine.step import KeyValueCache
-from open_r1_video.errors import UserError, one_line
+from open_r1_video.errors import UserError, notify
 from open_r1_video.generation.rollout import Rollout, RolloutKey, by_row
 from open_r1_video.losses.policy import advantages
 from open_r1_video.rewards import REWARDS
 from open_r1_video.settings.rewards import RewardSettings
+from open_r1_video.tasks.grader import Grader
+from open_r1_video.tasks.grading import rests_on_rouge_l
+from open_r1_video.tasks.grounding import true_spans
 from open_r1_video.user_code import load_function, name_of
 
-RewardFunction = Callable[..., Sequence[float | None]]
 Tokenizers = PreTrainedTokenizerBase | list[PreTrainedTokenizerBase | None] | None
 
-
-class Reward(NamedTuple):
-    name: str
-    function: RewardFunction
-    weight: float
+# What a row must have for a built-in reward to apply to it.
+_ANSWER = "an answer", lambda sample: sample.answer
+_SPAN = "a span of time as its answer or beside it", lambda sample: true_spans(sample.problem)
+_NEEDS: dict[str, tuple[str, Callable[[Sample], object]]] = {
+    "accuracy": _ANSWER,
+    "judge": _ANSWER,
+    "temporal": ("times in `temporal_grounding`", lambda sample: any(moment.span for moment in sample.moments)),
+    "iou": _SPAN,
+    "time_range_iou": _SPAN,
+}
 
 
 class RewardValues(NamedTuple):
     total: list[float | None]  # None where no reward applies
     by_name: dict[str, list[float | None]]
     logged: dict[str, list[float]]  # what the functions passed to `log_metric`
+    extra: dict[str, list[object]]  # and to `log_extra`
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Outcome:
     advantage: float
     metrics: dict[str, float]
     log_probs: list[float] | None = None  # under the weights that sampled it, once those are no longer the student's
+    extra: dict[str, object] = field(default_factory=dict)  # its value in each column given to `log_extra`
 
 
 class Experience(NamedTuple):
@@ -69,39 +76,73 @@ def load_rewards(args: RunConfig, settings: RewardSettings, tokenizers: Tokenize
     rewards: list[Reward] = []
     for each, tokenizer, weight in zip(given, tokenizers, weights, strict=True):
         function = _resolve(each, tokenizer, args)
-        name = next((name for name, known in REWARDS.items() if known is function), name_of(function))
+        name = _built_in_name(function) or name_of(function)
+        if function is REWARDS["judge"] and not args.judge_api_base:
+            raise UserError("the judge reward needs --judge_api_base")
         taken = any(reward.name == name for reward in rewards)
         rewards.append(Reward(f"{name}_{len(rewards) + 1}" if taken else name, function, weight))
     return rewards
 
 
+def check_rewards(
+    given: Sequence[str | RewardFunction], samples: Sequence[Sample], args: RunConfig, has_other_loss: bool
+) -> list[str]:
+    """Warnings about built-in rewards that do not suit these rows. A run that could learn nothing is refused."""
+    names, warnings = [each if isinstance(each, str) else _built_in_name(each) for each in given], []
+    for name in names:
+        if name in _NEEDS and not (args.score_func and _NEEDS[name] is _ANSWER):
+            what, has_it = _NEEDS[name]
+            if not any(map(has_it, samples)):
+                hint = " For a span that is the answer, use iou." * (
+                    name == "temporal" and any(s.spans for s in samples)
+                )
+                warnings.append(f"The reward {name} applies to no row, as none has {what}.{hint}")
+    if warnings and len(warnings) == len(given) and not has_other_loss:
+        raise UserError(f"--reward_funcs gives nothing to learn from. {' '.join(warnings)}")
+    if "accuracy" in names and not args.score_func:
+        count = sum(rests_on_rouge_l(sample.problem) for sample in samples if sample.answer and not sample.options)
+        if count:
+            warnings.append(
+                f"The accuracy reward of {count} of {len(samples)} rows rests on ROUGE-L, which counts shared words "
+                "and not meaning. The judge reward has a model judge them."
+            )
+    return warnings
+
+
 class Scorer:
-    def __init__(self, rewards: list[Reward], samples: Sequence[Sample], thought_opened: bool) -> None:
-        self.rewards, self.thought_opened = rewards, thought_opened
+    def __init__(
+        self, rewards: list[Reward], samples: Sequence[Sample], thought_opened: bool, grader: Grader | None = None
+    ) -> None:
+        self.rewards, self.thought_opened, self.grader = rewards, thought_opened, grader or Grader()
         # Those of the whole data, so that a function's arguments do not depend on the batch.
         self.columns = {str(name) for sample in samples for name in sample.row} - {"prompt"}
+        # Whether a user's reward applies shows only when it is called.
+        self._untried = [reward.name for reward in rewards if not _built_in_name(reward.function)]
 
     def __call__(self, groups: Sequence[Sequence[Rollout]], state: TrainerState) -> RewardValues:
         rollouts = [rollout for group in groups for rollout in group]
-        logged: dict[str, list[float]] = {}
-        extras: dict[str, object] = {
-            "trainer_state": state,
-            "thought_opened": self.thought_opened,
-            "log_metric": lambda name, value: logged.setdefault(name, []).append(float(value)),
-        }
-        by_name = {}
-        for reward in self.rewards if rollouts else ():
-            try:
-                by_name[reward.name] = self._call(reward, rollouts, extras)
-            except UserError:
-                for group in groups:  # to name the row
-                    self._call(reward, group, extras)
-                raise
+        if not rollouts:
+            return RewardValues([], {}, {}, {})
+        extras = {"trainer_state": state, "thought_opened": self.thought_opened, "run_grader": self.grader}
+        try:
+            by_name, log = call_rewards(self.rewards, rollouts, self.columns, extras)
+        except UserError:
+            own = [reward for reward in self.rewards if not _built_in_name(reward.function)]
+            for group in groups:  # to name the row
+                call_rewards(own, group, self.columns, extras)
+            raise
+        for name in self._untried:
+            if all(value is None for value in by_name[name]):
+                notify(
+                    f"Warning: the reward {name} has applied to no row so far: it returned None for all "
+                    f"{len(rollouts)} completions. The metric rewards_applied/{name} shows whether that changes."
+                )
+        self._untried = []
         total = []
         for at in range(len(rollouts)):
             parts = [r.weight * value for r in self.rewards if (value := by_name[r.name][at]) is not None]
             total.append(sum(parts) if parts else None)
-        return RewardValues(total, by_name, logged)
+        return RewardValues(total, by_name, log.metrics, log.columns)
 
     def outcomes(
         self, rollouts: Sequence[Rollout], state: TrainerState
@@ -116,54 +157,20 @@ class Scorer:
                 metrics = {
                     **dict.fromkeys(("reward", "reward_mean"), values.total[at]),
                     **{f"rewards/{name}": each[at] for name, each in values.by_name.items()},
+                    **{f"rewards_applied/{name}": float(each[at] is not None) for name, each in values.by_name.items()},
                     "reward_std": spread,
                     "frac_reward_zero_std": float(not spread),
                     "advantages": advantage,
                     "advantages_abs": abs(advantage),
                 }
-                outcomes[rollout.key] = Outcome(advantage, {k: v for k, v in metrics.items() if v is not None})
+                known = {name: value for name, value in metrics.items() if value is not None}
+                extra = {column: each[at] for column, each in values.extra.items()}
+                outcomes[rollout.key] = Outcome(advantage, known, extra=extra)
         return outcomes, values.logged
 
-    def _call(self, reward: Reward, rollouts: Sequence[Rollout], extras: dict[str, object]) -> list[float | None]:
-        first = rollouts[0].sample.origin
-        others = "" if rollouts[-1].sample.origin == first else " and other rows"
-        where = f"the reward {reward.name}, given {first}{others},"
-        arguments = {**self._arguments(rollouts), **extras}
-        try:
-            taken = inspect.signature(reward.function).parameters
-            if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
-                arguments = {name: value for name, value in arguments.items() if name in taken}
-            values = [None if value is None else float(value) for value in reward.function(**arguments)]
-        except Exception as error:
-            raise UserError(f"{where} raised {type(error).__name__}: {one_line(error)}") from error
-        if len(values) != len(rollouts):
-            raise UserError(f"{where} returned {len(values)} values for {len(rollouts)} completions")
-        if bad := [value for value in values if value is not None and not math.isfinite(value)]:
-            raise UserError(f"{where} returned {bad[0]}; None is how to say that it does not apply")
-        return values
 
-    def _arguments(self, rollouts: Sequence[Rollout]) -> dict[str, object]:
-        samples = [rollout.sample for rollout in rollouts]
-        texts = ["<think>\n" * self.thought_opened + rollout.reply.response for rollout in rollouts]
-        # As in TRL, they are strings where the row's prompt is one, and messages otherwise.
-        plain = [isinstance(sample.row.get("prompt"), str) for sample in samples]
-        return {
-            "answer": [sample.answer or None for sample in samples],
-            "solution": [f"<answer>{sample.answer}</answer>" if sample.answer else None for sample in samples],
-            **{name: [copy.deepcopy(sample.row.get(name)) for sample in samples] for name in self.columns},
-            "prompts": [
-                sample.row["prompt"]
-                if is_plain
-                else [{"role": t.role, "content": content_items(t.parts)} for t in sample.turns]
-                for sample, is_plain in zip(samples, plain, strict=True)
-            ],
-            "completions": [
-                text if is_plain else [{"role": "assistant", "content": text}]
-                for text, is_plain in zip(texts, plain, strict=True)
-            ],
-            "completion_ids": [list(rollout.completion) for rollout in rollouts],
-            "samples": samples,
-        }
+def _built_in_name(function: RewardFunction) -> str:
+    return next((name for name, known in REWARDS.items() if known is function), "")
 
 
 def _resolve(given: str | RewardFunction, tokenizer: PreTrainedTokenizerBase | None, args: RunConfig) -> RewardFunction:
@@ -173,7 +180,7 @@ def _resolve(given: str | RewardFunction, tokenizer: PreTrainedTokenizerBase | N
         return given
     name = os.fspath(given)
     if name in REWARDS:
-        return cast(RewardFunction, REWARDS[name])
+        return REWARDS[name]
     if ":" in name:
         return load_function(name, "--reward_funcs")
     if "/" in name or os.path.isdir(name):

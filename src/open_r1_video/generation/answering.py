@@ -1,7 +1,10 @@
 """Replies to samples, through the same prompts as training, and their grades."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import NamedTuple
+
+from torch import nn
 
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.samples import Sample
@@ -14,8 +17,10 @@ from open_r1_video.models.hidden import Tokens, encode_frozen
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import THOUGHT_END, PromptEncoder
 from open_r1_video.settings.decoding import Decoding
+from open_r1_video.tasks.grader import Grader, Line
 from open_r1_video.tasks.grading import grade_reply
 from open_r1_video.tasks.replies import is_unfinished
+from open_r1_video.tasks.task import Problem
 
 FORCED_TOKENS = 32
 
@@ -25,37 +30,41 @@ class Graded(NamedTuple):
     prediction: str | None
     score: float | None  # None where the row has no answer
     truncated: bool
+    is_right: bool = False  # by its task's standard, which for a span is an IoU of 0.5
+    metrics: Mapping[str, float] = MappingProxyType({})  # its task's own
 
 
-def read_reply(ids: list[int], sample: Sample, encode: PromptEncoder, stops: Collection[int]) -> Graded:
+def read_reply(
+    ids: list[int], sample: Sample, encode: PromptEncoder, stops: Collection[int], grader: Grader | None = None
+) -> Graded:
     response, truncated = _decode(ids, encode, stops)
-    if not sample.answer:
-        return Graded(response, None, None, truncated)
-    grade = grade_reply(response, sample.problem, thinking=encode.opens_thought)
-    return Graded(response, grade.prediction, grade.score, truncated)
+    if grade := (grader or Grader()).grade(response, sample.problem, encode.opens_thought):
+        return Graded(response, grade.prediction, grade.score, truncated, grade.is_right, grade.metrics)
+    return Graded(response, None, None, truncated)
 
 
-def result_of(sample: Sample, response: str, truncated: bool, opened_thought: bool) -> dict[str, Any]:
-    """A line of predictions.jsonl."""
-    grade = grade_reply(response, sample.problem, thinking=opened_thought)
+def result_of(sample: Sample, response: str, truncated: bool, opened_thought: bool) -> Line:
+    """A line of predictions.jsonl, graded by the rules. `Grader.rescore` applies a judge or the user's function."""
     return {
         "id": sample.origin.id,
         "response": response,
-        "prediction": grade.prediction,
         "answer": sample.answer,
-        "score": grade.score,
-        "task": grade.task,
-        "metrics": dict(grade.metrics),
+        **grade_reply(response, sample.problem, thinking=opened_thought).fields(),
         "truncated": truncated,
         "forced": False,
         "prompt_opened_thought": opened_thought,
+        "source": sample.source,
         "category": sample.category,
         "file": sample.origin.file,
     }
 
 
+def problems_by_id(samples: Sequence[Sample]) -> dict[str, Problem]:
+    return {str(sample.origin.id): sample.problem for sample in samples}
+
+
 def answer_all(
-    model: Any,
+    model: nn.Module,
     builder: ExampleBuilder,
     samples: Sequence[Sample],
     batch_size: int,
@@ -65,7 +74,7 @@ def answer_all(
     force: bool = False,
     decoding: Decoding | None = None,
     repeat: int = 0,
-) -> Iterator[dict[str, Any] | Skip]:
+) -> Iterator[Line | Skip]:
     """Each sample's graded reply, or the reason why there is none. `force` makes a cut-off reply answer.
 
     Replies are greedy without `decoding`. A sampled one depends on the seed, `repeat` and its row, not on its batch.
@@ -79,13 +88,13 @@ def answer_all(
 
 
 def _answer_batch(
-    model: Any,
+    model: nn.Module,
     builder: ExampleBuilder,
     pairs: list[tuple[Example, Sample]],
     force: bool,
     decoding: Decoding,
     repeat: int,
-) -> list[dict[str, Any]]:
+) -> list[Line]:
     family, encode, limit = builder.family, builder.encode, builder.config.max_completion_length
     features, stops, opened = {}, stop_ids(model, family), encode.opens_thought
     for example, _ in pairs:  # without context, the teacher's prompt is the student's
@@ -93,7 +102,11 @@ def _answer_batch(
     prompts = [Tokens.of(example.teacher, model, family) for example, _ in pairs]
     draws = [rollout_draws(decoding.seed, repeat, s.origin.number, 0, limit) for _, s in pairs if decoding.is_sampled]
     is_plain = not prompts or decoding == Decoding(seed=decoding.seed)
-    choose = None if is_plain else LogitsFilter(decoding, [prompt.ids for prompt in prompts], model.device)
+    choose = (
+        None
+        if is_plain
+        else LogitsFilter(decoding, [prompt.ids for prompt in prompts], next(model.parameters()).device)
+    )
     completions = roll_out(
         model,
         family,

@@ -45,6 +45,7 @@ def _measure(rollout: Rollout, metrics: Metrics, encode: PromptEncoder, leak_phr
         "prompt_length": len(example.student.ids),
         "truncated_rate": reply.truncated,
         **({} if reply.score is None else {"rollout_accuracy": reply.score}),
+        **{f"rollout_{name}": value for name, value in reply.metrics.items()},
     }
     per_token = {name: values for name, values in metrics.items() if values.ndim == 1 and name != "log_prob"}
     if (divergence := metrics.get("js_divergence")) is not None:

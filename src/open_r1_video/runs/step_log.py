@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple
@@ -63,13 +63,12 @@ class StepLog:
         all_rows, all_skips, all_values, peaks = zip(*shares, strict=True)
         rows = sorted((row for share in all_rows for row in share), key=lambda row: (row.origin.number, row.generation))
         skips = sorted((skip for share in all_skips for skip in share), key=lambda skip: skip.origin.number)
-        values = {}
-        for name in dict.fromkeys(name for row in rows for name in row.token_sums):
-            sums, tokens = zip(*(row.token_sums[name] for row in rows if name in row.token_sums), strict=True)
-            values[name] = sum(sums) / sum(tokens)
-        for name in dict.fromkeys(name for row in rows for name in row.row_values):
-            known = [row.row_values[name] for row in rows if name in row.row_values]
-            values[name] = sum(known) / len(known)
+        values = _means(rows)
+        for source in sorted({row.origin.source for row in rows} - {""}):
+            own = [row for row in rows if row.origin.source == source]
+            values |= of_source(source, _means(own))
+            for name, count in of_source(source, {"rows": _count_rows(own)}).items():
+                self._counts[name] += int(count)
         for name in dict.fromkeys(name for share in all_values for name in share):
             values[name] = fmean(value for share in all_values for value in share.get(name, ()))
         seconds = _now() - self._began
@@ -80,7 +79,7 @@ class StepLog:
         for row in rows:
             for name, count in row.counts.items():
                 self._counts[name] += count
-        self._counts["rows"] += len({row.origin.number for row in rows})
+        self._counts["rows"] += _count_rows(rows)
         self._samples = [row.sample for row in rows if row.sample][: self.samples_wanted]
         return StepSummary(rows, skips, values)
 
@@ -90,6 +89,26 @@ class StepLog:
         self._means.clear()
         self._counts.clear()
         return metrics, self._samples
+
+
+def of_source(source: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    """The names under which one source's share of a mixture is logged."""
+    return {f"sources/{source}/{name}": value for name, value in metrics.items()}
+
+
+def _means(rows: Sequence[RowResult]) -> dict[str, float]:
+    means = {}
+    for name in dict.fromkeys(name for row in rows for name in row.token_sums):
+        sums, tokens = zip(*(row.token_sums[name] for row in rows if name in row.token_sums), strict=True)
+        means[name] = sum(sums) / sum(tokens)
+    for name in dict.fromkeys(name for row in rows for name in row.row_values):
+        known = [row.row_values[name] for row in rows if name in row.row_values]
+        means[name] = sum(known) / len(known)
+    return means
+
+
+def _count_rows(rows: Sequence[RowResult]) -> int:
+    return len({row.origin.number for row in rows})
 
 
 def _now() -> float:

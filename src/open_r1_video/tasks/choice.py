@@ -4,9 +4,13 @@ import re
 import string
 from collections.abc import Mapping
 
-from open_r1_video.tasks.replies import IS_OR_WOULD_BE, LEAD_IN, final_answer, normalize
+from open_r1_video.tasks.replies import IS_OR_WOULD_BE, LEAD_IN, final_answer, normalize, without_lead_in
 from open_r1_video.tasks.task import Grade, Problem, Task
+from open_r1_video.tasks.words import essential_tokens
 
+LABEL_WORDS = "option|choice|caption|sentence|statement|description|candidate"  # as in "Caption A" or "Option 2"
+
+WORDED_LABEL = re.compile(rf"\b(?i:{LABEL_WORDS}) ?#?([1-9]\d?|[A-Z])(?![\w'’]|[.,]\d)")
 _LETTER = re.compile(r"[(\[（]?([A-Za-z])(?:[)\]）]?[.。]?\Z|[)\]）：、．]|[.:](?![A-Za-z]\.))")
 _ANY_LETTER = dict.fromkeys(string.ascii_uppercase, "")
 _DECORATION = re.compile(r"[*_`$\"“”]|\\[()\[\]]")
@@ -23,9 +27,15 @@ _CONFIRMED = re.compile(
     r"(?<![A-Za-z])\(?([A-Z])\)?\s*"
     rf"(?:{IS_OR_WOULD_BE} (?:the )?(?:correct|right|best|most \w+|answer)|(?:选项)?是?正确)"
 )
+# A sentence that ends in a letter: "The order is A. She sweeps first."
+_CONCLUDED = re.compile(
+    rf"(?:\b(?:{IS_OR_WOULD_BE}|are|were|matches|shows)|:) \(?([A-Z])(?:[.):](?![A-Za-z])|,? because\b|[ \t]*(?:\n|\Z))"
+)
 _MENTION = re.compile(
     r"(?:\b[Oo]ption|\b[Cc]hoice|选项)\s*\(?([A-Z])(?![A-Za-z])|[(\[【]([A-Z])[)\]】]|\*\*([A-Z])(?:[.):]|\*\*)"
 )
+# "10" is not quoted in "-10" or "10.5", nor "ab" in "ab+".
+_STARTS_A_WORD, _ENDS_A_WORD = r"(?<![a-z0-9])(?!(?<=[-−.])\d)", r"(?![a-z0-9+#]|\.\d)"
 _GOES_ON = re.compile(r"\s*+(?:\W|\Z|because\b|since\b|as\b|which\b|is\b|or\b|and\b)|[^\x00-\x7f]")
 
 
@@ -39,22 +49,41 @@ class Choice(Task):
 
     def grade(self, reply: str, problem: Problem) -> Grade:
         options = problem.options or _ANY_LETTER
-        letter = chosen_option(final_answer(reply), options)
+        answer = final_answer(reply)
+        letter = chosen_option(answer, options)
+        if letter is None and (number := re.fullmatch(r"\W*(\d\d?)(?:[.):](?!\d).*|\W*)", LEAD_IN.split(answer)[-1])):
+            letter = _letter_of(number[1], options) if number[1] in _labels(problem) else None
         return Grade(letter, int(letter == option_letter(problem.answer, options)))
+
+    def teacher_answer(self, problem: Problem) -> str:
+        """With its text, and under the label that the question gives it."""
+        letter = option_letter(problem.answer, problem.options)
+        if letter is None or letter not in problem.options:
+            return problem.answer
+        label = next(
+            (words for name, words in _labels(problem).items() if _letter_of(name, problem.options) == letter), ""
+        )
+        return f"{label}: {problem.options[letter]}" if label else f"{letter}. {problem.options[letter]}"
 
 
 def option_letter(answer: str, options: Mapping[str, str]) -> str | None:
-    """The option that `answer` names, by its letter or its whole text."""
-    match = _LETTER.match(answer.replace("*", "").strip())
+    """The option that a row's `answer` names: by its letter, its whole text, or a label such as "Option 2"."""
+    plain = answer.replace("*", "").strip()
+    match = _LETTER.match(plain)
     if match and (match[1].upper() in options or (not options and match[1].isupper())):
         return match[1].upper()
-    return next((letter for letter, text in options.items() if normalize(text) == normalize(answer)), None)
+    if letter := _with_text(answer, options):
+        return letter
+    if label := WORDED_LABEL.match(plain):
+        return _letter_of(label[1], options)
+    return option_letter(bare, options) if (bare := without_lead_in(plain[:1000])) != plain[:1000] else None
 
 
 def chosen_option(said: str, options: Mapping[str, str]) -> str | None:
     plain = _DECORATION.sub("", said).strip()
     if letter := _named_whole(plain, options):
         return letter
+    said, plain = _with_letters(said, options), _with_letters(plain, options)
     for stated in reversed(LEAD_IN.split(plain)[1:]):
         if _leading(stated, options, True) or _named_whole(_sentence(stated), options):
             return _alone(stated, options, True)
@@ -69,12 +98,39 @@ def chosen_option(said: str, options: Mapping[str, str]) -> str | None:
     return _only_mention(said, plain, options)
 
 
+def _labels(problem: Problem) -> dict[str, str]:
+    """The worded labels that start the question's lines, such as `{"2": "Option 2"}`."""
+    matches = (WORDED_LABEL.match(line.strip()) for line in problem.question.splitlines())
+    return {match[1]: match[0] for match in matches if match}
+
+
+def _letter_of(label: str, options: Mapping[str, str]) -> str | None:
+    letter = chr(ord("A") + int(label) - 1) if label.isdecimal() else label
+    return letter if letter in options else None
+
+
+def _with_letters(text: str, options: Mapping[str, str]) -> str:
+    """Rewrite "Option 2" or "Caption B" as "Option B", unless such labels are what the options say."""
+    if any(map(WORDED_LABEL.search, options.values())):
+        return text
+    return WORDED_LABEL.sub(lambda m: f"Option {letter}" if (letter := _letter_of(m[1], options)) else m[0], text)
+
+
+def _with_text(text: str, options: Mapping[str, str]) -> str | None:
+    """The option with this whole text, or else the only one that differs in no more than articles or numerals."""
+    plain = normalize(text)
+    if same := [letter for letter, option in options.items() if plain and normalize(option) == plain]:
+        return same[0]
+    words = essential_tokens(text) if len(text) < 1000 else ()
+    alike = [letter for letter, option in options.items() if words and essential_tokens(option) == words]
+    return alike[0] if len(alike) == 1 else None
+
+
 def _named_whole(text: str, options: Mapping[str, str]) -> str | None:
     bare = re.fullmatch(r"[(\[【]?\s*([A-Za-z])\s*[)\]】]?[.。]?", text)
     if bare and bare[1].upper() in options:
         return bare[1].upper()
-    words = normalize(text)
-    return next((letter for letter, option in options.items() if words and normalize(option) == words), None)
+    return _with_text(text, options)
 
 
 def _sentence(text: str) -> str:
@@ -117,13 +173,14 @@ def _only_mention(said: str, plain: str, options: Mapping[str, str]) -> str | No
     """The one option that the reply marks or quotes, in sentences that neither deny nor ask."""
     found: dict[str, bool] = {}
     for sentence in re.split(r"(?<=[a-z)][.!?])\s+|\n|。", said):
-        letters = {"".join(groups) for groups in _MENTION.findall(sentence)} & options.keys()
-        words = normalize(_DECORATION.sub("", sentence))
+        bare = _DECORATION.sub("", sentence)
+        letters = {*map("".join, _MENTION.findall(sentence)), *_CONCLUDED.findall(bare)} & options.keys()
+        words = normalize(bare)
         for letter, option in sorted(options.items(), key=lambda item: -len(item[1])):
             quoted = normalize(option)
             # A single word may turn up anywhere, so it counts only in a short reply.
             if len(quoted) > 1 and (" " in quoted or len(plain.split()) <= 12):
-                words, count = re.subn(rf"(?<![a-z0-9]){re.escape(quoted)}(?![a-z0-9])", " ", words)
+                words, count = re.subn(rf"{_STARTS_A_WORD}{re.escape(quoted)}{_ENDS_A_WORD}", " ", words)
                 letters |= {letter} if count else set()
         for letter in letters:
             found[letter] = found.get(letter, True) and not _NEGATION.search(words)

@@ -9,11 +9,18 @@ from open_r1_video.tasks.grounding import (
     duration_sentence,
     format_spans,
     intersection,
-    predicted_span,
+    span_beside_answer,
 )
+from open_r1_video.tasks.replies import final_answer
 from open_r1_video.tasks.task import Grade, Problem, Span
 
+# Inside the answer's tags, as the `format` reward allows nothing beside them.
+ASK_FOR_SPAN = (
+    "In your final answer, follow the letter with the part of the video that shows it, in seconds, "
+    "as <time_range>start, end</time_range>."
+)
 _THRESHOLDS = (0.3, 0.5)
+_LETTER_AND_SPAN = re.compile(r"([A-Z]) +(?:from |at |\[)?\d")
 
 
 class GroundedChoice(Choice):
@@ -25,8 +32,11 @@ class GroundedChoice(Choice):
         return bool(problem.spans) and super().applies(problem)
 
     def grade(self, reply: str, problem: Problem) -> Grade:
-        letter, score = super().grade(RANGE_TAG.sub("", reply), problem)[:2]
-        span = predicted_span(reply) or predicted_span(re.sub(r"(?i)</?answer>", "\n", reply))
+        untimed = RANGE_TAG.sub("", reply)
+        letter, score = super().grade(untimed, problem)[:2]
+        if letter is None and (bare := _LETTER_AND_SPAN.match(final_answer(untimed))):
+            letter, score = super().grade(bare[1], problem)[:2]
+        span = span_beside_answer(reply)
         iou = best_iou(span, problem.spans)
         iop = max(intersection_over_prediction(span, truth) for truth in problem.spans) if span else 0.0
         metrics = {"acc@gqa": float(score == 1 and iop >= 0.5), "miop": iop, "miou": iou}
@@ -34,14 +44,12 @@ class GroundedChoice(Choice):
         metrics |= {f"recall@{threshold}": float(iou >= threshold) for threshold in (*_THRESHOLDS, 0.7)}
         return Grade(letter, score, metrics)
 
-    def question(self, problem: Problem) -> str:
-        return (
-            f"{problem.question}\n{duration_sentence(problem)}Just before your final answer, give the part of the "
-            "video that shows it, in seconds, as <time_range>start, end</time_range>."
-        )
+    def question(self, problem: Problem, template: str = "") -> str:
+        how = "" if RANGE_TAG.search(template) else ASK_FOR_SPAN
+        return f"{problem.question}\n{duration_sentence(problem, template)}{how}".rstrip()
 
     def teacher_answer(self, problem: Problem) -> str:
-        return f"{problem.answer} (shown from {format_spans(problem.spans)} seconds)"
+        return f"{super().teacher_answer(problem)} (shown from {format_spans(problem.spans)} seconds)"
 
 
 def intersection_over_prediction(span: Span, truth: Span) -> float:

@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from open_r1_video.tasks.replies import LEAD_IN, MAX_ANSWER_LENGTH, final_answer
-from open_r1_video.tasks.task import Grade, Problem, Span, Task
+from open_r1_video.tasks.task import Grade, Problem, Span, Task, duration_text
 from open_r1_video.tasks.timestamps import parse_timestamp
 
 RECALL_THRESHOLDS = (0.3, 0.5, 0.7)
@@ -25,6 +25,11 @@ _JOINER = re.compile(r"[-‐‑‒–—−~〜→至到]+|,?(?:to|until|till|th
 _END_WORD = re.compile(r"(?<![a-z])(?:end|finish|stop|until)|结束", re.I)
 _START_WORD = re.compile(r"(?<![a-z])(?:start|begin)|开始", re.I)
 
+_FORMAT = 'Answer with the start and the end in seconds, as "start to end".'
+# Most files give a bare description of the event, and some a whole question.
+_GIVES_A_FORMAT = re.compile(r"<time_range>|\btimestamps?\b|\bstart(?: time)? (?:and|to) end\b", re.I)
+_ASKS_FOR_A_TIME = re.compile(rf"[?？]|{_GIVES_A_FORMAT.pattern}", re.I)
+
 
 class Grounding(Task):
     name = "grounding"
@@ -41,11 +46,12 @@ class Grounding(Task):
     def is_right(self, score: float) -> bool:
         return score >= 0.5
 
-    def question(self, problem: Problem) -> str:
-        return (
-            f"{duration_sentence(problem)}When does this happen in the video: {problem.question}\n"
-            'Answer with its start and end in seconds, as "start to end".'
-        )
+    def question(self, problem: Problem, template: str = "") -> str:
+        asked = problem.question
+        if not _ASKS_FOR_A_TIME.search(asked) and not _ASKS_FOR_A_TIME.search(template):
+            asked = f"When does this happen in the video: {asked}"
+        how = "" if _GIVES_A_FORMAT.search(f"{asked} {template}") else f"\n{_FORMAT}"
+        return f"{duration_sentence(problem, template)}{asked}{how}"
 
     def teacher_answer(self, problem: Problem) -> str:
         return format_spans(true_spans(problem))
@@ -55,8 +61,12 @@ def true_spans(problem: Problem) -> tuple[Span, ...]:
     return problem.spans or _answer_spans(problem)
 
 
-def duration_sentence(problem: Problem) -> str:
-    return f"The video is {problem.duration:.1f} seconds long. " if problem.duration else ""
+def duration_sentence(problem: Problem, template: str) -> str:
+    return (
+        ""
+        if "{duration}" in template or not problem.duration
+        else f"The video is {duration_text(problem.duration)} seconds long. "
+    )
 
 
 def format_spans(spans: Iterable[Span]) -> str:
@@ -64,12 +74,18 @@ def format_spans(spans: Iterable[Span]) -> str:
 
 
 def predicted_span(reply: str) -> Span | None:
-    """The first span in the last `<time_range>`, or else in the final answer, preferably after "the answer is"."""
+    """The first `<time_range>`, or else the first span of the final answer, preferably after "the answer is"."""
     answer = final_answer(reply)
-    tagged = RANGE_TAG.findall(reply[-MAX_ANSWER_LENGTH:])[-1:]
-    return next(
-        (spans[0] for text in (*tagged, LEAD_IN.split(answer)[-1], answer) if (spans := read_spans(text))), None
-    )
+    return next(iter(tagged_spans(reply) or read_spans(LEAD_IN.split(answer)[-1]) or read_spans(answer)), None)
+
+
+def span_beside_answer(reply: str) -> Span | None:
+    """Where the answer is something else, such as an option, its span may also stand outside the answer's tags."""
+    return predicted_span(reply) or predicted_span(re.sub(r"(?i)</?answer>", "\n", reply))
+
+
+def tagged_spans(reply: str) -> list[Span]:
+    return [span for text in RANGE_TAG.findall(reply[-MAX_ANSWER_LENGTH:]) for span in read_spans(text)[:1]]
 
 
 def read_spans(text: str) -> list[Span]:
@@ -110,9 +126,10 @@ def best_iou(span: Span | None, truths: Iterable[Span]) -> float:
 def _answer_spans(problem: Problem) -> tuple[Span, ...]:
     """The spans of an answer that holds nothing else."""
     answer = problem.answer
-    if problem.problem_type in ("ocr", "numerical", "regression") or re.fullmatch(
-        r"\d{1,3}(?:,\d{3})+(?:\.\d+)?", answer
-    ):
+    if problem.question and not problem.problem_type:  # the reader has weighed the question, as in "How many? 3-5"
+        return ()
+    is_one_number = re.fullmatch(r"-.*|\d{1,3}(?:[, ]\d{3})+(?:\.\d+)?|\d+,\d+", answer)  # 1,200 or 2,5
+    if problem.problem_type in ("ocr", "numerical", "regression") or is_one_number:
         return ()
     spans = read_spans(answer)
     rest, count = _TIME.subn("", answer)

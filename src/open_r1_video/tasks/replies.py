@@ -17,6 +17,11 @@ LEAD_IN = re.compile(
     r"|(?:答案|正确选项|正确的选项)(?:应该|应)?(?:是|为|选|:):?|(?<![不别])选择?(?!项):?)\s*",
     re.I,
 )
+_REFERENCE_LEAD_IN = re.compile(
+    r"[*\s]*(?:(?:(?:so|therefore),? )?(?:the )?(?:(?:correct|right|best|final) )?(?:answer|option|choice)"
+    r"\**(?: is\b\**\s*:?|\s*:)|(?:正确)?答案(?:是|为|[:：])[:：]?)",
+    re.I,
+)
 
 
 def _tag(name: str) -> re.Pattern[str]:
@@ -74,8 +79,25 @@ def is_unfinished(response: str, thinking: bool) -> bool:
     return is_thinking(response) or (thinking and not closes_thought(response))
 
 
+def starts_inside_thought(response: str) -> bool:
+    """Whether it closes a thought that it never opens, which the prompt must then have opened."""
+    closed = _END_THINK.search(response)
+    return bool(closed and not _THINK.search(response, 0, closed.start()))
+
+
 def after_thought(response: str) -> str:
     return _END_THINK.split(response)[-1]
+
+
+def finished_reply(response: str, thinking: bool) -> str:
+    """What follows the last thought. It is empty if a thought never ends."""
+    return "" if is_unfinished(response, thinking) else after_thought(response)
+
+
+def without_lead_in(reference: str) -> str:
+    """A row's answer, where it is written as in `Answer: B` or `The correct answer is B.`"""
+    match = _REFERENCE_LEAD_IN.match(reference)
+    return (reference[match.end() :].strip("* \n") if match else "") or reference
 
 
 def final_answer(reply: str) -> str:

@@ -1,41 +1,41 @@
-"""Text."""
-
-import re
-import unicodedata
+"""Any other text: a short answer must match, and a longer one is scored by ROUGE-L."""
 
 from open_r1_video.tasks.replies import LEAD_IN, final_answer, normalize
 from open_r1_video.tasks.task import Grade, Problem, Task
+from open_r1_video.tasks.words import essential_tokens, is_word, tokens
 
-_WORDS = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+")
+ROUGE_L = "rouge_l"  # stands for the task's name in a grade that rests on it
 _SHORT_ANSWER = 3  # words
 
 
 class Text(Task):
     name = "text"
-    is_open = True
 
     def applies(self, problem: Problem) -> bool:
         return True
 
     def grade(self, reply: str, problem: Problem) -> Grade:
-        said = final_answer(reply)
-        if problem.problem_type not in ("ocr", "free-form"):
-            said = LEAD_IN.split(said)[-1]
-        if not (said := normalize(said)):
+        answer, is_free_form = final_answer(reply), problem.problem_type == "free-form"
+        announced = LEAD_IN.split(answer)[-1]
+        if not (prediction := normalize(answer if is_free_form else announced)):
             return Grade(None, 0)
-        return Grade(said, _grade_text(said, normalize(problem.answer), problem.problem_type))
+        truth = essential_tokens(problem.answer)
+        is_same = truth and truth in (essential_tokens(announced), essential_tokens(answer))
+        if is_same or prediction == normalize(problem.answer):
+            return Grade(prediction, 1)
+        if not self.gives_partial_scores(problem):
+            return Grade(prediction, 0)
+        return Grade(prediction, rouge_l(tokens(prediction), tokens(problem.answer)), task=ROUGE_L)
+
+    def gives_partial_scores(self, problem: Problem) -> bool:
+        """A short answer or a formula with one word or sign wrong is wrong, however much of it is right."""
+        truth = essential_tokens(problem.answer)
+        is_sentence = sum(map(is_word, truth)) > _SHORT_ANSWER and set(truth).isdisjoint("=<>≤≥≠")
+        return is_sentence or problem.problem_type == "free-form"
 
 
-def _grade_text(said: str, truth: str, problem_type: str) -> float:
-    found, wanted = (_WORDS.findall(unicodedata.normalize("NFKC", text)) for text in (said, truth))
-    if said == truth or (found and found == wanted):
-        return 1
-    if not found or not wanted:
-        return 0
-    if problem_type not in ("ocr", "free-form") and len(wanted) <= _SHORT_ANSWER:
-        return int(truth in ("yes", "no") and bool(re.match(rf"{truth}\b[,.!]", said)))
-    from rapidfuzz.distance import LCSseq, Levenshtein
+def rouge_l(found: list[str], wanted: list[str]) -> float:
+    """The F1 of the longest common subsequence."""
+    from rapidfuzz.distance import LCSseq
 
-    if problem_type == "ocr":
-        return max(0, 1 - Levenshtein.distance(found, wanted) / len(wanted))
-    return 2 * LCSseq.similarity(found, wanted) / (len(found) + len(wanted))
+    return 2 * LCSseq.similarity(found, wanted) / (len(found) + len(wanted)) if found and wanted else 0

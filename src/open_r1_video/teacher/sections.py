@@ -130,8 +130,8 @@ class Reasoning(ContextSection):
         return wanted and bool(sample.answer)
 
     def from_rollouts(self, rollout: "Rollout", group: Sequence["Rollout"]) -> Content:
-        right = next((sibling for sibling in group if sibling.reply.score == 1), None)
-        if right is None or rollout.reply.score == 1 or not self.may_have_hindsight(rollout.sample):
+        right = next((sibling for sibling in group if sibling.reply.is_right), None)
+        if right is None or rollout.reply.is_right or not self.may_have_hindsight(rollout.sample):
             return None
         # Without its tags, which inside the teacher's prompt would read as the start of a reply.
         reasoning, answer = split_reply(right.reply.response, thinking=right.thought_opened)

@@ -53,4 +53,4 @@ class Teacher:
         builder = copy.copy(self.builder)
         builder.family = self.step.weights.use(TEACHER).family
         metrics = evaluator.accuracy(TEACHER, builder, data, with_context=True)
-        return {f"teacher_{name}": metrics[name] for name in ("accuracy", "truncated_rate")}
+        return {f"teacher_{name}": value for name, value in metrics.items() if not name.endswith("rows")}
