@@ -27,8 +27,11 @@ from open_r1_video.evaluation.results import make_folder, write_json, write_resu
 from open_r1_video.evaluation.self_eval_flags import translate
 from open_r1_video.evaluation.served import ServedModel
 from open_r1_video.evaluation.statistics import Line
+from open_r1_video.generation.answering import problems_by_id
 from open_r1_video.settings.fields import listed
+from open_r1_video.settings.grading import GradingSettings
 from open_r1_video.settings.mixture import read_mixture
+from open_r1_video.tasks.grader import Grader
 
 
 def main(argv: Sequence[str] | None = None) -> Line:
@@ -42,15 +45,16 @@ def main(argv: Sequence[str] | None = None) -> Line:
             write_json(make_folder(args) / "comparison.json", comparison)
         return comparison
 
+    grader = Grader(args.group(GradingSettings), args.output_dir)
     with process_group():
         if not args.benchmark:
             data = load_rows(args)
-            return evaluate(open_model(args), data, args, given)
+            return evaluate(open_model(args), data, args, given, grader=grader)
         model = open_model(args)  # a wrong name should not wait for the downloads
         summaries = {}
         for name, benchmark, data, own_args in suite.prepare(args):
             notify(f"== {name}")
-            summaries[name] = evaluate(model, data, own_args, given, benchmark)
+            summaries[name] = evaluate(model, data, own_args, given, benchmark, grader)
         return suite.write_table(summaries, args) if rank() == 0 else {}
 
 
@@ -60,11 +64,13 @@ def evaluate(
     args: EvaluateConfig,
     given: Collection[str] = (),
     benchmark: Benchmark | None = None,
+    grader: Grader | None = None,
 ) -> Line:
     """One set of rows, into one folder. `given` names the flags that the user set. Rank 0 returns the summary."""
     others = [read_run(place) for place in listed(args.compare)]
     if model is None:
-        results: Results = {STUDENT: [*regrade(str(args.predictions), data, bool(args.max_eval_samples))]}
+        is_subset = bool(args.max_eval_samples)
+        results: Results = {STUDENT: regrade(str(args.predictions), data, is_subset, args.prompt_opened_thought)}
         make_folder(args)
     else:
         make_folder(args)
@@ -75,6 +81,8 @@ def evaluate(
         results = collect(model, conditions(data.samples, args) if args.teacher_gap else {STUDENT: data.samples}, args)
     if rank() > 0:
         return {}
+    if grader and not args.submission:
+        results = {name: grader.rescore(lines, problems_by_id(data.samples)) for name, lines in results.items()}
     return (
         write_submission(results, data, args)
         if args.submission
@@ -92,7 +100,7 @@ def load_rows(args: EvaluateConfig) -> SampleSet:
     sources = open_mixture(args, mixture, *wording) if mixture else open_sources(args, args.jsonl_path, *wording)
     data = load_sources(
         sources,
-        for_grading=not args.submission,
+        for_grading=not (args.submission or args.score_func),
         with_context=args.teacher_gap,
         with_media=not args.predictions,
         teaches=lambda sample: True,  # there is no teacher here, and so nothing to warn of

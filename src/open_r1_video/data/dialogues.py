@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from open_r1_video.data.messages import Turn, media_in
 from open_r1_video.data.samples import Sample
+from open_r1_video.tasks.grounded_choice import ASK_FOR_SPAN
 
 
 def target(sample: Sample, with_reasoning: bool) -> str:
@@ -14,7 +15,10 @@ def target(sample: Sample, with_reasoning: bool) -> str:
         return sample.reply or sample.answer
     thought = f"<think>\n{sample.reasoning}\n</think>\n" if sample.reasoning and with_reasoning else ""
     if sample.spans and sample.options and "<time_range>" in prompt:
-        thought += "<time_range>{:g}, {:g}</time_range>\n".format(*sample.spans[0])
+        span = "<time_range>{:g}, {:g}</time_range>\n".format(*sample.spans[0])
+        if ASK_FOR_SPAN in prompt:
+            return f"{thought}<answer>\n{sample.answer} {span}</answer>"
+        thought += span
     return f"{thought}<answer>\n{sample.answer}\n</answer>"
 
 

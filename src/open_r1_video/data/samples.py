@@ -29,9 +29,10 @@ from open_r1_video.data.messages import (
 from open_r1_video.errors import MissingField, RowError
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
+from open_r1_video.tasks.choice import WORDED_LABEL
 from open_r1_video.tasks.grading import task_of
 from open_r1_video.tasks.grounding import format_spans
-from open_r1_video.tasks.task import Problem
+from open_r1_video.tasks.task import Problem, duration_text
 
 _NO_CONTEXT = Context[Media]()
 _SECTIONS = ("answer", "temporal_text", "temporal_frames", "reasoning")
@@ -80,9 +81,8 @@ class Sample:
     def problem(self) -> Problem:
         """What a task needs to grade a reply."""
         question = self.question or (_words(self.turns[-1]) if self.turns else "")
-        return Problem(
-            self.answer, self.options, self.problem_type, self.references, self.spans, question, self.duration, self.row
-        )
+        truth = self.answer, self.options, self.problem_type, self.references, self.spans
+        return Problem(*truth, question, self.duration, self.row, str(self.origin))
 
     @property
     def has_context(self) -> bool:
@@ -167,15 +167,14 @@ class RowReader:
         _add_annotations(sample, question, named)
 
         asked, shown_answer = question.text, sample.answer
-        if sample.spans:
+        if sample.spans or (sample.options and WORDED_LABEL.search(asked)):
             problem = sample.problem
             task = task_of(problem)
             # A conversation has its own instructions.
-            asked = asked if is_chat else task.question(problem)
-            shown_answer = text.complete_answer(shown_answer, sample.options)
-            shown_answer = task.teacher_answer(problem._replace(answer=shown_answer))
+            asked = asked if is_chat else task.question(problem, self.prompt_template)
+            shown_answer = task.teacher_answer(problem)
         if not is_prebuilt:
-            sample.turns = self._ask(question, asked)
+            sample.turns = self._ask(question, asked, sample.duration)
 
         is_annotated = named.get("conversations") or sample.moments
         if not is_annotated and given_context is not None:
@@ -186,7 +185,8 @@ class RowReader:
         else:
             sample.context = self.annotated_context(shown_answer, sample.options, sample.moments, sample.reasoning)
             if self.config.include_temporal_video and sample.video:
-                sample.key_spans = spans_of(sample.moments, self.config)
+                spans = sample.spans[: self.config.max_temporal_segments]
+                sample.key_spans = spans_of(sample.moments, self.config) or spans
 
         if not question.media and not any(media_in(sample.turns)):
             self._require_text_row(sample, named, is_prebuilt)
@@ -220,16 +220,21 @@ class RowReader:
             reasoning if config.include_reasoning else "",
         )
 
-    def _ask(self, question: Question, asked: str) -> tuple[Turn[Media], ...]:
+    def _ask(self, question: Question, asked: str, duration: float | None) -> tuple[Turn[Media], ...]:
         """Media comes first, unless there is one mark in the text for each of several."""
+        template = self.prompt_template
+        if "{duration}" in template:
+            if not duration and all(media.kind != "video" for media in question.media):
+                raise RowError("--prompt_template has {duration}, and the row has neither a video nor a `duration`")
+            template = template.replace("{duration}", duration_text(duration))
         pieces = MARK.split(asked)[::2] if len(question.media) > 1 else []
         parts: tuple[str | Media, ...]
         if pieces and len(pieces) == len(question.media) + 1:
-            before, _, after = self.prompt_template.partition("{question}")
+            before, _, after = template.partition("{question}")
             between = (part for pair in zip(question.media, pieces[1:], strict=True) for part in pair)
             parts = tuple(part for part in (before, pieces[0], *between, after) if part)
         else:
-            parts = (*question.media, self.prompt_template.replace("{question}", asked))
+            parts = (*question.media, template.replace("{question}", asked))
         return (Turn("system", (question.system,)), Turn("user", parts)) if question.system else (Turn("user", parts),)
 
     def _prebuilt_context(self, value: object) -> Context[Media]:

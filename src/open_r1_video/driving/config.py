@@ -10,7 +10,16 @@ from open_r1_video.errors import UserError, require_at_least
 from open_r1_video.settings.fields import Settings, default_workers, listed, setting, several
 
 # A run's settings that mean nothing here. They are refused, not ignored.
-_UNUSED = ("dry_run", "dataset_name", "field_map", "completion_prefix", "allow_urls", "video_base_dir")
+_UNUSED = (
+    "dry_run",
+    "dataset_name",
+    "field_map",
+    "completion_prefix",
+    "allow_urls",
+    "video_base_dir",
+    "score_func",
+    "judge_api_base",
+)
 
 
 @dataclass

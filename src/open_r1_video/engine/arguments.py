@@ -18,6 +18,7 @@ from open_r1_video.engine.plan import Workload, dtype_of, evaluation_schedule, m
 from open_r1_video.errors import UserError, one_line, require_at_least, require_positive
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.fields import Settings, setting, subset
+from open_r1_video.settings.grading import GradingSettings
 from open_r1_video.settings.model import LoraSettings, ModelSettings
 from open_r1_video.settings.prompts import PromptConfig
 from open_r1_video.settings.run import DryRunSettings, OutputSettings, RowSettings, SamplingSettings, StepSettings
@@ -36,6 +37,7 @@ class RunConfig(
     SamplingSettings,
     LoraSettings,
     RowSettings,
+    GradingSettings,
     DataConfig,
     PromptConfig,
     ModelSettings,
@@ -125,6 +127,11 @@ class RunConfig(
     @property
     def compute_dtype(self) -> torch.dtype:
         return dtype_of(self.bf16, self.fp16)
+
+    @property
+    def best_metric_name(self) -> str:
+        """The held-out metric that picks the best checkpoint."""
+        return (self.metric_for_best_model or self.best_metric[0]).removeprefix("eval_")
 
     def schedule_evaluation(self, has_rows: bool) -> None:
         """A trainer that is given an evaluation dataset calls this again."""

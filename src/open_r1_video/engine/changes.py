@@ -15,6 +15,7 @@ from open_r1_video.runs.files import CONFIG_FILE
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.distillation import DistillationSettings
+from open_r1_video.settings.grading import GradingSettings
 from open_r1_video.settings.model import LoraSettings, ModelSettings
 from open_r1_video.settings.prompts import DecoderSettings, PromptConfig
 from open_r1_video.settings.rewards import PolicySettings, RewardSettings
@@ -40,6 +41,7 @@ RULES: list[tuple[Effect, type | str]] = [
     # A step's number of rows is refused, however it is split; `warmup_ratio` and `torch_dtype` show in what they set.
     (Effect.HARMLESS, StepSettings),
     (Effect.HARMLESS, "torch_dtype attn_implementation rollout_batch_size max_skipped_ratio leak_phrases"),
+    (Effect.HARMLESS, "judge_cache_dir judge_concurrency judge_timeout"),
     (Effect.HARMLESS, DecoderSettings),
     (Effect.HARMLESS, OutputSettings),
     (Effect.HARMLESS, DryRunSettings),
@@ -51,6 +53,7 @@ RULES: list[tuple[Effect, type | str]] = [
     (Effect.APPLIES, SamplingSettings),
     (Effect.APPLIES, TeacherContextConfig),
     (Effect.APPLIES, DistillationSettings),
+    (Effect.APPLIES, GradingSettings),
     (Effect.APPLIES, RewardSettings),
     (Effect.APPLIES, PolicySettings),
     # The rest are about saving, logging, evaluating, uploading, and how a step is spread over devices.

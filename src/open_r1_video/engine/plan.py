@@ -80,7 +80,9 @@ def evaluation_schedule(given: Given, has_rows: bool, metric: str, greater_is_be
         return fields
     chosen = given["metric_for_best_model"] or metric
     if chosen.removeprefix("eval_") != metric:
-        raise UserError(f"--metric_for_best_model must be {metric}, not {chosen}")
+        if metric != "accuracy":  # graded replies have more metrics, which are checked once the rows are known
+            raise UserError(f"--metric_for_best_model must be {metric}, not {chosen}")
+        greater_is_better = not chosen.endswith(("loss", "truncated_rate"))
     return fields | {
         "eval_steps": given["eval_steps"] or (given["save_steps"] if given["load_best_model_at_end"] else 0.1),
         "metric_for_best_model": chosen,

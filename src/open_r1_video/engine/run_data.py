@@ -77,7 +77,9 @@ def eval_data(args: RunConfig, dataset: GivenRows | None = None) -> SampleSet:
         sources = open_sources(args, args.eval_jsonl_path, *_reading(args))
     else:
         sources = [_in_memory(args, _given_rows(dataset, "eval_dataset"))]
-    data = load_sources(sources, for_grading=True, with_context=bool(args.workload.context))
+    data = load_sources(
+        sources, for_grading=not args.score_func, with_context=bool(args.workload.context), teaches=lambda sample: True
+    )
     data.require_usable(args.max_skipped_ratio)
     return data
 

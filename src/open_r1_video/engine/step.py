@@ -42,6 +42,7 @@ from open_r1_video.models.hidden import (
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import PromptEncoder
 from open_r1_video.runs.step_log import StepLog
+from open_r1_video.tasks.grader import Grader
 
 T = TypeVar("T")
 KeyValueCache = Mapping[RolloutKey, Prefix]
@@ -57,9 +58,16 @@ class Sampled(NamedTuple):
 
 class Step:
     def __init__(
-        self, weights: Weights, encode: PromptEncoder, samples: Sequence[Sample], args: RunConfig, log: StepLog
+        self,
+        weights: Weights,
+        encode: PromptEncoder,
+        samples: Sequence[Sample],
+        args: RunConfig,
+        log: StepLog,
+        grader: Grader | None = None,
     ) -> None:
         self.weights, self.family, self.encoder, self.args, self.log = weights, weights.family, encode, args, log
+        self.grader = grader
         self.student = lora.without_wrapper(weights.model)
         self.samples = {sample.origin.number: sample for sample in samples}
         self.stop_ids = stop_ids(weights.replica.model, self.family)
@@ -239,7 +247,7 @@ class Step:
             prompt = Tokens.of(example.student, self.weights.replica.model, self.family)
             own = {visual: features[visual] for visual in prompt.visuals}
             for generation, ids in enumerate(completions[example.origin.number]):
-                reply = read_reply(ids, sample, self.encoder, self.stop_ids)
+                reply = read_reply(ids, sample, self.encoder, self.stop_ids, self.grader)
                 rollouts.append(
                     Rollout(sample, example, generation, prompt, own, ids, reply, self.encoder.opens_thought)
                 )

@@ -22,7 +22,7 @@ from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.engine import failures, hub, hub_token, preemption, reshard, resuming, saving, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.checkpointer import Checkpointer
-from open_r1_video.engine.evaluation import Evaluator
+from open_r1_video.engine.evaluation import Evaluator, best_metric_value, check_best_metric
 from open_r1_video.engine.hyperparameters import Hyperparameters
 from open_r1_video.engine.loader import ReadAhead, TrainLoader, likely_tokens
 from open_r1_video.engine.model_setup import ModelSource, check_lora_targets, prepare_model
@@ -41,7 +41,9 @@ from open_r1_video.runs.progress import use_progress_bar
 from open_r1_video.runs.step_log import RowResult
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.fields import subset
+from open_r1_video.settings.grading import GradingSettings
 from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.tasks.grader import Grader
 
 Config = TypeVar("Config", bound=RunConfig)
 Batch = TypeVar("Batch")  # a method's own micro-batch
@@ -71,6 +73,7 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
     train_dataset: SampleSet
     eval_dataset: SampleSet | None
     hub_model_id: Any
+    judges_rollouts = False  # whether the method itself calls the judge
 
     def __init__(
         self,
@@ -104,6 +107,10 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         rows, held_out = self.load_data(args, train_dataset, eval_dataset)
         if held_out is not None:
             args.schedule_evaluation(has_rows=True)
+            check_best_metric(args, held_out)
+        self.grader = Grader(args.group(GradingSettings), args.output_dir)
+        if self.grader.judge and held_out is None and not self.judges_rollouts:
+            raise UserError("--judge_api_base does nothing without held-out rows or GRPO's judge reward")
         for note in (*args.notes, *(f"Warning: {warning}" for warning in rows.warnings)):
             notify(note)
 
@@ -124,8 +131,8 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         use_progress_bar(self)
 
         self.run_log = RunLog(args)
-        self.step = Step(self.weights, self.builder.encode, rows.samples, args, self.run_log.steps)
-        self.evaluator = Evaluator(self.weights, args)
+        self.step = Step(self.weights, self.builder.encode, rows.samples, args, self.run_log.steps, self.grader)
+        self.evaluator = Evaluator(self.weights, args, self.grader)
         self.recompute = Recompute(self.step.student, self.family, args)
         self.watchdog = Watchdog(args, rows, self.run_log)
         self.checkpointer = Checkpointer(args, len(rows), student)
@@ -324,7 +331,7 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         self.log(dict(metrics))
         self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
         if scheduled:
-            score = measured[self.args.best_metric[0]]
+            score = best_metric_value(self.args, measured)
             self.checkpointer.keep_if_best(self.state, self.control, score, self._has_trained)
             self.watchdog.after_evaluation(self.state, self.control, measured, self._has_trained)
         return metrics

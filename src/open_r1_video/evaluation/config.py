@@ -11,6 +11,7 @@ from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.decoding import Decoding
 from open_r1_video.settings.fields import default_workers, listed, setting, several
+from open_r1_video.settings.grading import GradingSettings
 from open_r1_video.settings.model import require_known_attention
 from open_r1_video.settings.prompts import PromptConfig, View
 
@@ -20,7 +21,7 @@ _OMITTABLE = ("max_tokens", "temperature", "top_p", "seed")
 
 
 @dataclass
-class EvaluateConfig(Decoding, TeacherContextConfig, PromptConfig, DataConfig):
+class EvaluateConfig(GradingSettings, Decoding, TeacherContextConfig, PromptConfig, DataConfig):
     model_name_or_path: str = setting(
         "", "A model's folder or Hub id, a LoRA adapter's folder, or a served model's name."
     )

@@ -67,6 +67,7 @@ def settings_from(folder: str) -> dict[str, object]:
 def differences(before: Mapping[str, object], after: Mapping[str, object]) -> dict[str, list[object]]:
     """The two values of each setting that can change a score, other than the model."""
     names = [*PROMPT_SETTINGS, *ANSWER_SETTINGS, *BACKEND_SETTINGS, "max_eval_samples", "frames_fps", "answer_format"]
+    names += ["score_func", "judge_api_base", "judge_model", "judge_rows"]
     if not any(each.get("temperature") or each.get("max_eval_samples") for each in (before, after)):
         names.remove("seed")
     return {

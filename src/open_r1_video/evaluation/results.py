@@ -121,6 +121,8 @@ def summarize(lines: Lines, data: SampleSet, args: EvaluateConfig) -> Line:
     print(f"{label} {describe_accuracy(overall)}; {len(data.skipped)} skipped. See {args.output_dir}")
     if metrics := grading.summarize(lines):
         print(", ".join(f"{name} {value:.4g}" for name, value in metrics.items()))
+    for caveat in grading.caveats(metrics, len(lines)):
+        notify(f"Warning: {caveat}")
     print(", ".join(f"{summary[name]:.1%} {name}" for name in ("unanswered", "truncated", "forced")))
     origins = summary["by_source"] or summary["by_file"]
     for groups in (groups for groups in (origins, summary["by_category"]) if len(groups) > 1):

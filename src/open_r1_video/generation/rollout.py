@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from open_r1_video.data import text
 from open_r1_video.data.samples import Sample
 from open_r1_video.generation.answering import Graded
 from open_r1_video.models.example_builder import Example
 from open_r1_video.models.hidden import Features, Tokens
+from open_r1_video.tasks.replies import leaves_thought, opens_thought
 
 RolloutKey = tuple[int, int]  # the row's number, and the generation
 
@@ -40,12 +40,12 @@ class Rollout:
 
     def thinking_tokens(self, tokenizer: PreTrainedTokenizerBase) -> int:
         """How many of its first tokens are thought, the closing tag included."""
-        if not self.thought_opened and not text.opens_thought(self.reply.response):
+        if not self.thought_opened and not opens_thought(self.reply.response):
             return 0
 
         def ended(count: int) -> bool:
             # The dot keeps a tag that is still being spelt from passing for an untidy one.
-            return text.leaves_thought(f"{tokenizer.decode(self.completion[:count])}.")
+            return leaves_thought(f"{tokenizer.decode(self.completion[:count])}.")
 
         return bisect.bisect_left(range(len(self.completion)), True, key=ended)
 

@@ -18,6 +18,7 @@ from open_r1_video.models.prompts import Prompt, PromptEncoder
 from open_r1_video.models.shrinking import Parts, ShorterForms, capped, media_caps
 from open_r1_video.models.view import Viewer
 from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.tasks.task import UNKNOWN_DURATION, duration_text
 
 Row = TypeVar("Row")
 Built = TypeVar("Built")
@@ -102,4 +103,13 @@ class Examples(Generic[Row, Built]):
 
 
 def plan_turns(turns: Sequence[Turn[Media]], viewer: Viewer) -> Turns:
-    return tuple(Turn(turn.role, viewer.plan_parts(turn.parts)) for turn in turns)
+    """Choose the media's frames and sizes, and fill in the video's length where the row did not give it."""
+
+    def with_duration(part: str | Media) -> str | Media:
+        if not isinstance(part, str) or UNKNOWN_DURATION not in part:
+            return part
+        if not (video := next((media for media in media_in(turns) if media.kind == "video"), None)):
+            raise RowError("its prompt gives a video's length, and it has neither a video nor a `duration`")
+        return part.replace(UNKNOWN_DURATION, duration_text(viewer.reader.index(video).duration))
+
+    return tuple(Turn(turn.role, viewer.plan_parts(map(with_duration, turn.parts))) for turn in turns)

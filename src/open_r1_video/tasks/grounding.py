@@ -62,11 +62,7 @@ def true_spans(problem: Problem) -> tuple[Span, ...]:
 
 
 def duration_sentence(problem: Problem, template: str) -> str:
-    return (
-        ""
-        if "{duration}" in template or not problem.duration
-        else f"The video is {duration_text(problem.duration)} seconds long. "
-    )
+    return "" if "{duration}" in template else f"The video is {duration_text(problem.duration)} seconds long. "
 
 
 def format_spans(spans: Iterable[Span]) -> str:

@@ -17,7 +17,15 @@ from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.model_setup import ModelSource
 from open_r1_video.engine.plan import Workload
 from open_r1_video.engine.reuse import Replay
-from open_r1_video.engine.rewards import Experience, Outcome, RewardFunction, Scorer, Tokenizers, load_rewards
+from open_r1_video.engine.rewards import (
+    Experience,
+    Outcome,
+    RewardFunction,
+    Scorer,
+    Tokenizers,
+    check_rewards,
+    load_rewards,
+)
 from open_r1_video.engine.run_data import GivenRows, run_data
 from open_r1_video.engine.trainer import Optimizers, Prepared, VideoTrainer
 from open_r1_video.errors import UserError, require_at_least
@@ -27,6 +35,7 @@ from open_r1_video.losses.policy import PolicyInputs, policy_term
 from open_r1_video.losses.terms import Scores
 from open_r1_video.models.example_builder import Example, ExampleBuilder
 from open_r1_video.models.family import Family
+from open_r1_video.rewards import judge_reward
 from open_r1_video.runs.rollout_results import rollout_results
 from open_r1_video.runs.step_log import RowResult
 from open_r1_video.settings.context import TeacherContextConfig
@@ -134,6 +143,7 @@ class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
             result.row_values.update(outcome.metrics)
             if result.sample:
                 result.sample.update(reward=outcome.metrics.get("reward"), advantage=outcome.advantage)
+                result.sample.update({"extra": outcome.extra} if outcome.extra else {})
         return results
 
     def evaluation_metrics(self, data: SampleSet) -> dict[str, float]:
@@ -158,6 +168,7 @@ class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
         """The arguments are in TRL's order."""
         args = self.config_class.with_keywords(args, {**settings, "reward_funcs": reward_funcs})
         rewards = load_rewards(args, args.group(RewardSettings), reward_processing_classes)
+        self.judges_rollouts = any(reward.function is judge_reward for reward in rewards)
         super().__init__(
             model,
             args,
@@ -169,7 +180,7 @@ class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
             optimizers,
             teacher_context_config,
         )
-        self.scorer = Scorer(rewards, self.train_dataset.samples, self.builder.encode.opens_thought)
+        self.scorer = Scorer(rewards, self.train_dataset.samples, self.builder.encode.opens_thought, self.grader)
 
     def setup(self) -> None:
         self.teacher: Teacher | None = None
@@ -186,7 +197,10 @@ class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
     def load_data(
         cls, args: GRPOConfig, train: GivenRows | None = None, held_out: GivenRows | None = None
     ) -> tuple[SampleSet, SampleSet | None]:
-        return run_data(args, train, held_out, teacher=args.teacher_context())
+        rows, held_out = run_data(args, train, held_out, teacher=args.teacher_context())
+        warnings = check_rewards(args.reward_funcs, rows.samples, args, has_other_loss=args.distillation_weight > 0)
+        rows.warnings += [warning for warning in warnings if warning not in rows.warnings]
+        return rows, held_out
 
     @classmethod
     def make_builder(cls, args: GRPOConfig, family: Family) -> ExampleBuilder:

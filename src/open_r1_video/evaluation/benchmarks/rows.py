@@ -18,7 +18,7 @@ from open_r1_video.evaluation.benchmarks.subtitles import Subtitles
 from open_r1_video.evaluation.conditions import ALL_SECTIONS
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.tasks.grading import task_of
-from open_r1_video.tasks.task import Problem
+from open_r1_video.tasks.task import Problem, duration_text
 
 
 class _Question(NamedTuple):
@@ -119,8 +119,9 @@ def _sample(question: _Question, benchmark: Benchmark, copy: LocalCopy, args: Ev
         options = "\n".join(benchmark.option_line.format(letter=letter, text=text) for letter, text in listed)
         prompt = benchmark.prompts[problem.problem_type].format(question=problem.question, options=options)
     else:
-        prompt = task_of(problem).question(problem._replace(question=whole))
-        prompt = prompt if args.benchmark_prompt else args.prompt_template.replace("{question}", prompt)
+        template = "{question}" if args.benchmark_prompt else args.prompt_template
+        asked = task_of(problem).question(problem._replace(question=whole), template)
+        prompt = template.replace("{duration}", duration_text(problem.duration)).replace("{question}", asked)
     video = next((path for path in question.videos if copy.has([path])), question.videos[0])
     subtitles = Subtitles(copy.folder / question.subtitles, question.subtitle_offset, benchmark.interleaves_subtitles)
     return BenchmarkSample(
