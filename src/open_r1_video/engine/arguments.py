@@ -26,7 +26,7 @@ from open_r1_video.settings.run import DryRunSettings, OutputSettings, RowSettin
 # These describe one launch, not the run. The token must not reach a file that people share.
 _NOT_RECORDED = ("local_rank", "hub_token", "activation_checkpointing", "activation_checkpointing_kwargs")
 # Trainer's own settings are derived from these when a config is made, so a trainer's keywords cannot change them.
-_FIXED_AT_CREATION = {"rows_per_step", "warmup_ratio", "torch_dtype"}
+_FIXED_AT_CREATION = {"rows_per_step", "warmup_ratio", "torch_dtype", "video_defaults"}
 
 
 @dataclass(repr=False)

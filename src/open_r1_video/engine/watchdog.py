@@ -40,7 +40,7 @@ class Watchdog:
         if self.args.should_save:
             lock.require_still_ours(self.args.output_dir)
         asked = reduce(torch.tensor(int(preemption.requested()), device=self.args.device), "sum")
-        if problem := _not_finite(step.rows, updated, state.global_step) or self._too_many_skipped():
+        if problem := _not_finite(step.rows, updated, state.global_step) or self._too_many_skipped(step):
             self._stop(state, control, UserError, problem)
         else:
             self._warn(state, control, self.health.after_step(step.means))
@@ -58,9 +58,11 @@ class Watchdog:
     def save_state(self, folder: Path) -> None:
         if self.args.should_save:
             self.health.save(folder)
+        self.log.save_state(folder)
 
     def load_state(self, folder: Path) -> None:
         self.health.load(folder)
+        self.log.load_state(folder, self.data)
 
     def _warn(
         self, state: TrainerState, control: TrainerControl, alarms: list[Alarm], has_trained: bool = True
@@ -86,7 +88,9 @@ class Watchdog:
         control.should_save = control.should_training_stop = True
         control.should_evaluate = False
 
-    def _too_many_skipped(self) -> str:
+    def _too_many_skipped(self, step: StepSummary) -> str:
+        if not step.skips:  # a run that was resumed after its files were mended keeps its count, and goes on
+            return ""
         data, count = self.data, len(self.log.skipped)
         none_left = count >= len(data) + len(data.skipped)
         if count <= data.skip_limit(self.args.max_skipped_ratio) and not none_left:
