@@ -22,6 +22,7 @@ from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.devices import choose_device
 from open_r1_video.models.hidden import Features, Tokens, encode_with_gradient, run_decoder
 from open_r1_video.models.loading import adapter_base, load_family, load_model, stop_ids, supports_bf16
+from open_r1_video.models.merging import merge_adapter
 from open_r1_video.settings.prompts import PromptConfig
 
 MAX_REPLY_TOKENS = 100
@@ -53,7 +54,7 @@ class DrivingModel(torch.nn.Module):
         dtype = dtype or (torch.bfloat16 if device.type != "cpu" and supports_bf16(device) else torch.float32)
         backbone = load_model(base or name, dtype, "sdpa")
         if base:
-            backbone = PeftModel.from_pretrained(backbone, name).merge_and_unload()
+            backbone = merge_adapter(PeftModel.from_pretrained(backbone.to(device), name))
         builder = InputBuilder(family, design, PromptConfig(**pixels))  # type: ignore[arg-type]
         backbone.adaptors = designs.build_adaptors(design, family)
         designs.load_weights(Path(name), backbone.adaptors)

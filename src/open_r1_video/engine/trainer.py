@@ -276,7 +276,9 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         log.skips += [*(item for item in loaded if isinstance(item, Skip)), *prepared.skips]
         log.values.update(prepared.metrics)
         rows = self.args.per_device_train_batch_size * self.args.num_generations
-        self.recompute.plan(rows * self.longest_row(examples))
+        tokens = rows * self.longest_row(examples)
+        self.weights.make_room(tokens, first_update=self.state.global_step == 0)
+        self.recompute.plan(tokens)
         count = self.accelerator.reduce(torch.tensor(prepared.count, device=device), "sum")
         return [{"slot": _Slot(batch)} for batch in prepared.micro_batches], int(count)
 

@@ -17,6 +17,7 @@ from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.statistics import Line
 from open_r1_video.generation.answering import answer_all
 from open_r1_video.models import devices, loading
+from open_r1_video.models.merging import merge_adapter
 from open_r1_video.models.prompts import THOUGHT_END
 from open_r1_video.settings.decoding import Decoding
 
@@ -72,5 +73,5 @@ class LocalModel:
         attention = loading.choose_attention(args.attn_implementation, device, dtype)
         model = loading.load_model(self.base or args.model_name_or_path, dtype, attention)
         if self.base:
-            model = PeftModel.from_pretrained(model, args.model_name_or_path).merge_and_unload()
+            model = merge_adapter(PeftModel.from_pretrained(model.to(device), args.model_name_or_path))
         return model.to(device).eval()
