@@ -1,5 +1,6 @@
 """Faults that are the input's, and how they reach the user."""
 
+import functools
 import os
 import signal
 import sys
@@ -26,6 +27,12 @@ def notify(message: str, *, any_rank: bool = False) -> None:
     """Say something once per job, without tearing a progress bar. `any_rank` is for what rank 0 may not see."""
     if any_rank or os.environ.get("RANK", "0") == "0":
         tqdm.write(message, file=sys.stderr)
+
+
+@functools.cache
+def notify_once(message: str) -> None:
+    """For code that runs several times in a job."""
+    notify(message)
 
 
 def one_line(error: object) -> str:

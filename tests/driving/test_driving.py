@@ -139,7 +139,7 @@ def test_the_loss_equals_that_of_the_backbones_own_forward(tiny, media, tmp_path
     assert line["loss"] == pytest.approx(sum(expected.values()), rel=1e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5"])
 @torch.no_grad()
 def test_queries_read_from_the_cache_equal_a_whole_pass_over_the_reply(tiny, media, tmp_path, family):
     from open_r1_video.generation.sampler import roll_out

@@ -9,6 +9,7 @@ from support.bench import Bench
 from support.clips import r2_row, unlike_rows
 from support.runs import make_trainer, train
 
+from open_r1_video.errors import notify_once
 from open_r1_video.generation.graphs import Pace
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws
@@ -61,7 +62,7 @@ def test_lora_adapts_the_linear_attention_by_default(tiny, media, tmp_path):
 )
 def test_a_gpu_without_the_fast_kernels_is_told_once_what_to_install(tiny, capsys, family, gpu, warns):
     folder = tiny(family)
-    loading._warn_once.cache_clear()
+    notify_once.cache_clear()
     with (
         mock.patch("torch.cuda.is_available", return_value=gpu),
         mock.patch("open_r1_video.models.qwen3_5.is_flash_linear_attention_available", return_value=False),

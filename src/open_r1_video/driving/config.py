@@ -15,8 +15,10 @@ _UNUSED = (
     "dataset_name",
     "field_map",
     "completion_prefix",
+    "chat_template_kwargs",
     "allow_urls",
     "video_base_dir",
+    "router_aux_loss_coef",
     "score_func",
     "judge_api_base",
 )

@@ -80,23 +80,31 @@ class DrivingModel(torch.nn.Module):
 
     @torch.no_grad()
     def answer(self, rows: Sequence[Inputs], max_new_tokens: int = MAX_REPLY_TOKENS) -> list[Prediction]:
-        """Decode the text greedily, then read the queries from the same cache."""
+        """Decode the text greedily, then read the queries: from the same cache, where it can be cut to the reply."""
         if not rows:
             return []
         if not self.speaks:
             if kinds := {row.task.kind for row in rows} - {"driving", "own"}:
                 raise UserError(f"the base variant has no text, so it takes no {kinds.pop()}")
             return _predictions([""] * len(rows), self(rows)[1])
-        model, prompts, prefixes = self.backbone, self._prompts(rows), list[Prefix]()
+        model, prompts, features = self.backbone, self._prompts(rows), self._features(rows)
+        prefixes = None if self.family.has_recurrent_state else list[Prefix]()
         [(embeds, _)], stops = self._text(rows, prompts), stop_ids(model, self.family)
         options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "prefixes": prefixes, "embeds": embeds}
-        replies = roll_out(model, self.family, prompts, self._features(rows), stop_ids=stops, **options)
+        replies = roll_out(model, self.family, prompts, features, stop_ids=stops, **options)
         states, queries = [], model.adaptors.driving(1)
-        for prefix, reply in zip(prefixes, replies, strict=True):
-            last = model.get_input_embeddings()(torch.tensor([reply[-1:]], device=model.device))
-            rest = Tokens.of_text([0] * (1 + QUERIES), prefix.tokens.next_positions(1 + QUERIES))
-            cache, embeds = prefix.cache(len(prefix.tokens)), torch.cat([last, queries], 1)
-            states.append(run_decoder(model, self.family, [rest], {}, embeds, cache=cache, use_cache=True)[:, 1:])
+        for at, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+            said = model.get_input_embeddings()(torch.tensor([reply], device=model.device))
+            if prefixes is None:
+                rest, before, cache = prompt.extend(reply + [0] * QUERIES), [embeds[at, None, : len(prompt)], said], {}
+            else:
+                rest = Tokens.of_text([0] * (1 + QUERIES), prefixes[at].tokens.next_positions(1 + QUERIES))
+                before, cache = (
+                    [said[:, -1:]],
+                    {"cache": prefixes[at].cache(len(prefixes[at].tokens)), "use_cache": True},
+                )
+            hidden = run_decoder(model, self.family, [rest], features, torch.cat([*before, queries], 1), **cache)
+            states.append(hidden[:, -QUERIES:])
         texts = [self.family.tokenizer.decode(ids, skip_special_tokens=True) for ids in replies]
         spoken = [text.rpartition("</think>")[2].strip() for text in texts]  # a Thinking template opens a thought
         return _predictions(spoken, model.adaptors.driving.read(torch.cat(states)))

@@ -119,6 +119,8 @@ class ServedModel:
             raise UserError(f"{self.args.api_base} gave no chat completion: {str(answered)[:200]}") from None
 
         opened = self.args.prompt_opened_thought
+        if opened is None and self.args.template_variables().get("enable_thinking") is False:
+            opened = False
         if thought and text:  # a server that parses thoughts takes their tags away
             return _Reply(f"<think>{thought}</think>{text}", truncated, False)
         if thought:  # vLLM files a whole reply as reasoning if it has no </think>, even one that needed none
@@ -138,6 +140,8 @@ class ServedModel:
         options: dict[str, object] = {"max_tokens": limit, "temperature": args.temperature, "stream": False}
         if args.is_sampled:
             options["seed"] = seed
+        if variables := args.template_variables():
+            options["chat_template_kwargs"] = variables
         # vLLM fills in what is missing from the model's generation config, which a local run ignores. Other servers
         # may refuse a field that they do not know.
         for name in ("top_p", "top_k", "repetition_penalty", "presence_penalty"):

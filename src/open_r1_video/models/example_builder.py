@@ -12,7 +12,7 @@ from open_r1_video.data.media.frame_cache import FrameCache
 from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media, Turn, media_in
 from open_r1_video.data.samples import Origin, Sample
-from open_r1_video.errors import RowError, one_line
+from open_r1_video.errors import RowError, notify_once, one_line
 from open_r1_video.models.family import Family, Pixels
 from open_r1_video.models.prompts import Prompt, PromptEncoder
 from open_r1_video.models.shrinking import Parts, ShorterForms, capped, media_caps
@@ -47,7 +47,7 @@ class ExampleBuilder:
         """`encode` replaces the model's own chat template and tokenizer, for a model behind a server."""
         self.family = family
         self.config = config
-        self.encode = cast(PromptEncoder, encode) or PromptEncoder(family, config.completion_prefix)
+        self.encode = cast(PromptEncoder, encode) or _encoder(family, config)
         self.cache = FrameCache(config.frame_cache_dir, config.frame_cache_gb * 1e9) if config.frame_cache_dir else None
 
     def __call__(self, sample: Sample) -> Example | Skip:
@@ -113,3 +113,14 @@ def plan_turns(turns: Sequence[Turn[Media]], viewer: Viewer) -> Turns:
         return part.replace(UNKNOWN_DURATION, duration_text(viewer.reader.index(video).duration))
 
     return tuple(Turn(turn.role, viewer.plan_parts(map(with_duration, turn.parts))) for turn in turns)
+
+
+def _encoder(family: Family, config: PromptConfig) -> PromptEncoder:
+    encoder = PromptEncoder(family, config.completion_prefix, config.template_variables())
+    switchable = "enable_thinking" in str(family.processor.chat_template)
+    if switchable and "<think>" in config.prompt_template and encoder.skips_thought:
+        notify_once(
+            "Warning: the chat template has thinking off, although --prompt_template asks for <think>. "
+            """Give --chat_template_kwargs '{"enable_thinking": true}', or another --prompt_template."""
+        )
+    return encoder

@@ -1,6 +1,5 @@
 """Finding, checking and loading checkpoints."""
 
-import functools
 import json
 import os
 from pathlib import Path
@@ -11,7 +10,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
 from transformers.utils import is_flash_attn_2_available
 
-from open_r1_video.errors import UserError, notify, one_line
+from open_r1_video.errors import UserError, notify, notify_once, one_line
 from open_r1_video.models.experts import Qwen3VLMoe, Qwen35Moe
 from open_r1_video.models.family import Family
 from open_r1_video.models.internvl import InternVL
@@ -61,7 +60,7 @@ def load_family(model: Any, processor: Any = None, *, needs_weights: bool = True
     title, kind = FAMILIES[config.model_type]
     family = kind(config, processor)
     if missing := family.missing_kernels():
-        _warn_once(f"{title} runs more slowly on a GPU, and in more memory, without: pip install {' '.join(missing)}")
+        notify_once(f"Warning: {title} is slower on a GPU, and larger, until you pip install {' '.join(missing)}")
     return family
 
 
@@ -107,11 +106,6 @@ def supports_bf16(device: torch.device) -> bool:
 
 def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    notify(f"Warning: {message}")
 
 
 def _load_config(name: str, needs_weights: bool) -> Any:

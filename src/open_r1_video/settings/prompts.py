@@ -1,8 +1,11 @@
 """What shapes the student's prompt: its words, and its view of a video. Training and evaluation share these."""
 
+import contextlib
 import inspect
 from dataclasses import dataclass, fields
 from typing import Any
+
+import yaml
 
 from open_r1_video.errors import UserError, require_at_least, require_one_of, require_positive
 from open_r1_video.settings.fields import Settings, setting
@@ -71,11 +74,27 @@ class TextSettings(Settings):
     max_completion_length: int = setting(1024, "Tokens in a reply.")
     prompt_template: str = setting(DEFAULT_PROMPT_TEMPLATE, "The user's turn; {question} marks the question's place.")
     completion_prefix: str | None = setting(None, "Text that starts the assistant's turn. It is not trained on.")
+    chat_template_kwargs: dict | str | None = setting(None, 'For the chat template, as in {"enable_thinking": true}.')
 
     def check(self) -> None:
         require_at_least(self, 1, "max_prompt_length", "max_completion_length")
         if "{question}" not in self.prompt_template:
             raise UserError("--prompt_template must contain {question}")
+        self.template_variables()
+
+    def template_variables(self) -> dict[str, object]:
+        given = self.chat_template_kwargs or {}
+        with contextlib.suppress(yaml.YAMLError):
+            given = yaml.safe_load(given) if isinstance(given, str) else given  # JSON is YAML, and so is True
+        if not isinstance(given, dict) or not all(isinstance(name, str) and name.isidentifier() for name in given):
+            example = '{"enable_thinking": true}'
+            raise UserError(f"--chat_template_kwargs must be like '{example}', not {self.chat_template_kwargs!r}")
+        if reserved := given.keys() & {"messages", "add_generation_prompt"}:
+            raise UserError(f"--chat_template_kwargs cannot set {min(reserved)}")
+        # Templates compare it with `is true` or `is false`, and would pass over anything else.
+        if not isinstance(thinking := given.get("enable_thinking", True), bool):
+            raise UserError(f"enable_thinking in --chat_template_kwargs must be true or false, not {thinking!r}")
+        return given
 
 
 @dataclass

@@ -21,7 +21,7 @@ from open_r1_video.losses.chunked import Loss
 from open_r1_video.losses.terms import cross_entropy
 from open_r1_video.models.example_builder import Example, ExampleBuilder
 from open_r1_video.models.family import Family
-from open_r1_video.models.hidden import Tokens, encode_with_gradient, states_at
+from open_r1_video.models.hidden import Tokens, encode_with_gradient
 from open_r1_video.models.prompts import Prompt
 from open_r1_video.runs.step_log import RowResult
 from open_r1_video.settings.fields import setting
@@ -81,10 +81,9 @@ class SFTTrainer(VideoTrainer[SFTConfig, list[Dialogue]]):
         predicting = [[at - 1 for at in passage.learnt] for passage in passages]
         with self.step.autocast():
             features = encode_with_gradient(model, self.family, (v for row in rows for v in row.visuals), pixels)
-            hidden = states_at(model, self.family, rows, predicting, features)
         ids = [token for row, passage in zip(rows, passages, strict=True) for token in row.ids[passage.learnt].tolist()]
-        tokens = torch.tensor(ids, dtype=torch.long, device=hidden.device)
-        return self.step.output_loss(hidden, tokens, [cross_entropy()])
+        tokens = torch.tensor(ids, dtype=torch.long, device=self.args.device)
+        return self.step.loss_at(rows, predicting, features, tokens, [cross_entropy()])
 
     def passages(self, example: Example) -> list[Passage]:
         """One for each reply, joined wherever a prompt begins with the previous passage."""
