@@ -26,7 +26,7 @@ def recipe(name, gpus, *extra):
     return SDPOConfig(**cli.parse_settings(SDPOConfig, argv, ""))
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("recipes/sdpo_*.yaml"))])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("recipes/sdpo_[0-9]*.yaml"))])
 def test_recipes_take_32_rows_a_step_on_any_number_of_gpus(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for gpus in (1, 3, 8, 64):

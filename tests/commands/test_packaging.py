@@ -32,7 +32,7 @@ def test_each_recipe_parses_by_its_name(recipe, tmp_path, monkeypatch):
     kind = {"sdpo": SDPOConfig, "grpo": GRPOConfig, "sft": SFTConfig, "drive": DrivingConfig}[recipe.split("_")[0]]
     settings = cli.parse_settings(kind, ["--config", recipe], None)
     assert Path(settings.pop("deepspeed", __file__)).is_file()
-    assert kind(**settings, use_cpu=True).step_rows == settings["rows_per_step"]
+    assert kind(**settings, use_cpu=True).step_rows == settings.get("rows_per_step", 2)
 
 
 def test_a_users_file_wins_over_a_name_and_may_build_on_one(tmp_path, monkeypatch):

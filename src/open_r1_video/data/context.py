@@ -79,15 +79,25 @@ def key_frames(
     video: Media, index: VideoIndex, spans: tuple[Span, ...], config: TeacherContextConfig
 ) -> tuple[tuple[str, Media], ...]:
     """Each span's frames, labelled with their own presentation times."""
+    counts = [_frame_count(span, index.duration, config) for span in spans]
+    if (limit := config.max_total_extra_frames) and (total := sum(counts)) > limit:
+        counts = [max(1, count * limit // total) for count in counts]
     chosen = []
-    for start, end in spans:
-        if start == end:
-            reach = config.point_frames_range
-            chosen += frames_between(index, start - reach, end + reach, config.point_frames_count)
-        else:
-            chosen += frames_between(index, start, end, config.temporal_frames_count)
+    for (start, end), count in zip(spans, counts, strict=True):
+        reach = config.point_frames_range if start == end else 0
+        chosen += frames_between(index, start - reach, end + reach, count)
     clock = {name: value for name, value in video.options.items() if name == "sample_fps"}
     return tuple((f"<{index.times[at]:.1f} seconds>", Media("image", video.source, clock, at)) for at in chosen)
+
+
+def _frame_count(span: Span, duration: float, config: TeacherContextConfig) -> int:
+    start, end = span
+    if start == end:
+        return config.point_frames_count
+    if not (config.temporal_fps or config.temporal_max_frames):
+        return config.temporal_frames_count
+    frames = round((min(end, duration) - start) * (config.temporal_fps or 1.0), 6)  # 2.3 - 0.3 is just below 2
+    return min(max(1, math.floor(frames)), config.temporal_max_frames or 8)
 
 
 __getattr__ = forward_names("settings.fields", "teacher.sections")

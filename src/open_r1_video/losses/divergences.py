@@ -58,13 +58,15 @@ def estimate(log_p: Tensor, log_q: Tensor, tokens: Tensor, objective: Objective)
         values, slopes = terms(log_p, log_q, *kind)
         value = values.sum(-1)
     else:
-        count = 0 if method == "sampled" else min(objective.divergence_top_k, log_p.shape[-1])
-        top = log_p.topk(count).indices
+        count = 0 if method in ("sampled", "k3") else min(objective.divergence_top_k, log_p.shape[-1])
+        top = (log_q if objective.divergence_top_k_of == "teacher" else log_p).topk(count).indices
         values, top_slopes = terms(log_p.gather(-1, top), log_q.gather(-1, top), *kind)
         if method == "top_k":
             rest, slopes = _bucket(log_p, log_q, top, kind)
         else:
             rest, slopes = _one_draw(log_p, log_q, top, tokens[:, None], kind)
+        if method == "k3":  # reverse KL's value, whose own derivative is the forward KL's slope above
+            rest = _one_draw(log_p, log_q, top, tokens[:, None], ("reverse_kl", objective.jsd_beta))[0]
         value, slopes = values.sum(-1) + rest[:, 0], slopes.scatter_(-1, top, top_slopes)
     value = value.clamp(min=0)
     js = value if objective.is_plain_jsd else compute_js_divergence(log_p, log_q)

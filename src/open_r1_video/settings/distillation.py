@@ -28,19 +28,26 @@ LEAK_PHRASES = (
 class Objective(Settings):
     divergence: str = setting("jsd", "jsd, forward_kl = KL(teacher, student), or reverse_kl = KL(student, teacher).")
     jsd_beta: float = setting(0.5, "The teacher's weight in the JSD and in its mixture.")
-    divergence_method: str = setting("full", "full, top_k, sampled or top_k_sampled.")
-    divergence_top_k: int = setting(20, "The student's likeliest tokens that the top_k methods sum exactly.")
+    divergence_method: str = setting("full", "full, top_k, sampled, top_k_sampled, or self_eval's k3.")
+    divergence_top_k: int = setting(20, "The likeliest tokens that the top_k methods sum exactly.")
     divergence_clip: float | None = setting(None, "Scale a position whose divergence is above this down to it.")
+    divergence_top_k_of: str = setting("student", "Whose likeliest tokens those are: student or teacher.")
 
     def check(self) -> None:
         require_one_of(self, "divergence", DIVERGENCES)
-        require_one_of(self, "divergence_method", METHODS)
+        require_one_of(self, "divergence_method", (*METHODS, "k3"))
+        require_one_of(self, "divergence_top_k_of", ("student", "teacher"))
+        if self.divergence_method == "k3" and self.divergence != "forward_kl":
+            raise UserError(
+                "--divergence_method k3 has the gradient of forward KL, so it needs --divergence forward_kl. "
+                f"For {self.divergence} from the sampled token, use --divergence_method sampled"
+            )
         require_at_least(self, 1, "divergence_top_k")
         if not 0 < self.jsd_beta < 1:
             raise UserError(f"--jsd_beta must lie between 0 and 1, not {self.jsd_beta}; for the ends use --divergence")
         if self.divergence_clip is not None:
             require_positive(self, "divergence_clip")
-            if "sampled" in self.divergence_method:
+            if self.divergence_method not in ("full", "top_k"):
                 raise UserError(
                     f"--divergence_clip would bias --divergence_method {self.divergence_method}: use full or top_k"
                 )

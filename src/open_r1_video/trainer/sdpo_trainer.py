@@ -15,7 +15,8 @@ from open_r1_video.engine.reuse import SampleAhead
 from open_r1_video.engine.run_data import GivenRows, run_data
 from open_r1_video.engine.step import Step
 from open_r1_video.engine.trainer import Prepared, VideoTrainer
-from open_r1_video.generation.rollout import Rollout, count_tokens
+from open_r1_video.errors import require_one_of
+from open_r1_video.generation.rollout import Rollout, count_tokens, for_each_token
 from open_r1_video.losses.chunked import Loss
 from open_r1_video.losses.terms import Scores
 from open_r1_video.models.example_builder import Example
@@ -24,7 +25,9 @@ from open_r1_video.runs.rollout_results import rollout_results
 from open_r1_video.runs.step_log import RowResult
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.distillation import DistillationSettings
+from open_r1_video.settings.fields import setting
 from open_r1_video.settings.prompts import PromptConfig
+from open_r1_video.settings.self_eval import SelfEvalFlags
 from open_r1_video.teacher.context import TeacherContext
 from open_r1_video.teacher.external import external_family
 from open_r1_video.teacher.prompts import TeacherExampleBuilder
@@ -36,6 +39,12 @@ class SDPOConfig(DistillationSettings, RunConfig):
     """A run's settings, with the teacher's, its context's and the divergence's."""
 
     method: ClassVar[str] = "SDPO"
+    other_flags: ClassVar[type] = SelfEvalFlags
+
+    loss_reduction: str = setting("token", "The loss is a mean over a step's tokens, or with sequence its completions.")
+
+    def check(self) -> None:
+        require_one_of(self, "loss_reduction", ("token", "sequence"))
 
     @property
     def workload(self) -> Workload:
@@ -66,11 +75,13 @@ class SDPOTrainer(VideoTrainer[SDPOConfig, MicroBatch]):
         batches = [
             MicroBatch(part, self.teacher.score(part, cache)) for part in self.step.split(rollouts, micro_batches)
         ]
-        return Prepared(batches, count_tokens(rollouts))
+        return Prepared(batches, count_tokens(rollouts) if self.args.loss_reduction == "token" else len(rollouts))
 
     def micro_batch_loss(self, batch: MicroBatch) -> Loss:
         # The student reads them again, with gradient, and moves towards the teacher at every token.
-        divergence = self.teacher.divergence(batch.rollouts, batch.teacher_scores)
+        shares = [1.0 if self.args.loss_reduction == "token" else 1 / len(each.completion) for each in batch.rollouts]
+        weight = for_each_token(batch.rollouts, shares, self.args.device)
+        divergence = self.teacher.divergence(batch.rollouts, batch.teacher_scores, weight)
         return self.step.student_loss(batch.rollouts, [divergence])
 
     def report(self, batch: MicroBatch, loss: Loss) -> list[RowResult]:
