@@ -37,7 +37,7 @@ from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media
 from open_r1_video.engine.loader import RankBatches
 from open_r1_video.errors import UserError
-from open_r1_video.generation.graphs import Pace, Replayer
+from open_r1_video.generation.graphs import DecodeSchedule, Replayer
 from open_r1_video.generation.prefix import Prefix, completion_states_after, shared_start
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
@@ -55,7 +55,7 @@ def test_a_gpus_way_of_decoding_gives_the_same_tokens(tiny, media, tmp_path, fam
     bench = Bench(tiny(family), unlike_rows(), media, tmp_path)
     capture = mock.Mock(wraps=replay.capture)
     plain = bench.roll_out(ROWS, 41)
-    assert bench.roll_out(ROWS, 41, pace=Pace(5, 4, 16, capture)) == plain
+    assert bench.roll_out(ROWS, 41, pace=DecodeSchedule(5, 4, 16, capture)) == plain
     assert capture.call_count > 1
     assert len(set(map(len, plain))) > 2
 
@@ -66,7 +66,7 @@ def test_the_host_looks_once_for_many_tokens(tiny, media, tmp_path):
     for length in (17, 49):
         read = mock.Mock(wraps=torch.Tensor.tolist)
         with mock.patch.object(torch.Tensor, "tolist", lambda tensor, read=read: read(tensor)):
-            bench.roll_out(ROWS, length, stop_ids=[], pace=Pace(16, 8, 256))
+            bench.roll_out(ROWS, length, stop_ids=[], pace=DecodeSchedule(16, 8, 256))
         looks.append(read.call_count)
     assert looks[1] - looks[0] == 2
 
@@ -74,7 +74,9 @@ def test_the_host_looks_once_for_many_tokens(tiny, media, tmp_path):
 def test_a_failed_capture_warns_once_and_changes_nothing(tiny, media, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(Replayer, "failed", False)
     bench = Bench(tiny(), unlike_rows(), media, tmp_path)
-    pace = Pace(5, 4, 16, mock.Mock(side_effect=RuntimeError("operation not permitted when stream is capturing")))
+    pace = DecodeSchedule(
+        5, 4, 16, mock.Mock(side_effect=RuntimeError("operation not permitted when stream is capturing"))
+    )
     assert bench.roll_out(ROWS, 41, pace=pace) == bench.roll_out(ROWS, 41, pace=pace) == bench.roll_out(ROWS, 41)
     assert capsys.readouterr().err.count("without CUDA graphs: operation not permitted") == 1
 
@@ -94,7 +96,7 @@ def test_decoding_leaves_the_models_attention_as_it_was(tiny, media, tmp_path, a
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("pace", [Pace(), Pace(5, 4, 16)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("pace", [DecodeSchedule(), DecodeSchedule(5, 4, 16)], ids=["cpu", "gpu"])
 @torch.no_grad()
 def test_going_on_from_the_rollouts_cache_equals_starting_anew(tiny, media, tmp_path, family, pace):
     video = {"type": "video", "video": "short.mp4"}

@@ -20,7 +20,7 @@ from support.runs import (
 )
 from support.tiny import ALL_FAMILIES
 
-from open_r1_video.generation.graphs import Pace, Replayer
+from open_r1_video.generation.graphs import DecodeSchedule, Replayer
 
 pytestmark = pytest.mark.slow
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # the CPU only with --rehearse
@@ -61,7 +61,7 @@ def test_cuda_graphs_give_the_tokens_of_plain_decoding(tiny, media, tmp_path, fa
     bench.model.to(DEVICE)
     bench.features = {visual: features.to(DEVICE) for visual, features in bench.features.items()}
     for stops in (None, []):  # rows that leave, and a cache that grows past one width
-        assert bench.roll_out(rows, 300, stops) == bench.roll_out(rows, 300, stops, pace=Pace())
+        assert bench.roll_out(rows, 300, stops) == bench.roll_out(rows, 300, stops, pace=DecodeSchedule())
     assert not Replayer.failed
 
 

@@ -10,7 +10,7 @@ from support.clips import r2_row, unlike_rows
 from support.runs import make_trainer, train
 
 from open_r1_video.errors import notify_once
-from open_r1_video.generation.graphs import Pace
+from open_r1_video.generation.graphs import DecodeSchedule
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.models import loading
@@ -18,7 +18,7 @@ from open_r1_video.models.hidden import Tokens
 from open_r1_video.models.prompts import Prompt
 
 
-@pytest.mark.parametrize("pace", [Pace(), Pace(5, 4, 16, replay.capture)], ids=["cpu", "gpu"])
+@pytest.mark.parametrize("pace", [DecodeSchedule(), DecodeSchedule(5, 4, 16, replay.capture)], ids=["cpu", "gpu"])
 def test_rows_keep_their_own_state_as_they_share_a_prefill_leave_and_change_places(tiny, media, tmp_path, pace):
     # The last two are as long as each other, and so share a pass.
     rows = [*unlike_rows()[:4], {"prompt": "Why?"}, {"prompt": "Who?"}]

@@ -7,16 +7,20 @@ from typing import NamedTuple
 import torch
 
 from open_r1_video.errors import notify, one_line
+from open_r1_video.old_paths import forward_names
 
 Step = Callable[[], None]
 
 
-class Pace(NamedTuple):
-    """How coarsely decoding follows its rows. Coarser wastes some work, for fewer waits and fewer shapes."""
+class DecodeSchedule(NamedTuple):
+    """How often decoding syncs with the host, and how it pads its shapes.
 
-    tokens: int = 1  # decoded between two looks from the host
-    rows: int = 1  # the batch is a multiple of this, or a power of two below it
-    columns: int = 1  # the cache is read in multiples of this
+    Larger values waste some work on finished rows and empty columns, for fewer syncs and fewer graphs to capture.
+    """
+
+    tokens: int = 1  # decoded between two checks for finished rows
+    rows: int = 1  # the batch size is padded to a multiple of this, or to a power of two below it
+    columns: int = 1  # the cache's width is padded to a multiple of this
     capture: Callable[[Step], Step] | None = None
 
     def batch(self, live: int) -> int:
@@ -26,11 +30,11 @@ class Pace(NamedTuple):
         return _round_up(used, self.columns)
 
 
-def pace_for(device: torch.device) -> Pace:
+def default_schedule(device: torch.device) -> DecodeSchedule:
     if device.type == "cpu":
-        return Pace()
+        return DecodeSchedule()
     wanted = device.type == "cuda" and os.environ.get("OPEN_R1_VIDEO_CUDA_GRAPHS") != "0"
-    return Pace(16, 8, 256, capture_cuda_graph if wanted else None)
+    return DecodeSchedule(16, 8, 256, capture_cuda_graph if wanted else None)
 
 
 def capture_cuda_graph(step: Step) -> Step:
@@ -42,9 +46,9 @@ def capture_cuda_graph(step: Step) -> Step:
 
 
 class Replayer:
-    """Runs `step(rows, width)`: plainly the first time, which warms its kernels up, and then as a capture.
+    """Runs `step(rows, width)`: eagerly the first time, to warm up its kernels, and then as a graph.
 
-    Shapes never come back, and the cache is freed after each batch, so only the newest capture is kept.
+    A shape never recurs, and the cache is freed after each batch, so only the newest graph is kept.
     """
 
     failed = False  # for the whole process: a capture that failed once would fail again
@@ -71,3 +75,6 @@ class Replayer:
 
 def _round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
+
+
+__getattr__ = forward_names("Pace=generation.graphs:DecodeSchedule", "pace_for=generation.graphs:default_schedule")

@@ -1,10 +1,10 @@
-"""Going on from a rollout's cache, for a sequence that starts as the rollout did. The weights must be the same."""
+"""Continuing from a rollout's cache, for a sequence that starts as the rollout did. The weights must be the same."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import Features, Tokens, run_decoder
@@ -21,21 +21,29 @@ class Prefix(NamedTuple):
         return made
 
 
-def shared_start(seen: Tokens, row: Tokens, features: Features, most: int) -> tuple[int, int]:
-    """How many tokens, and how many whole visuals, both start with. Unlike pictures have the same ids."""
-    length = min(len(seen), len(row), most)
-    moved = torch.atleast_2d(seen.positions[..., :length] != row.positions[..., :length]).any(0)
-    differs = (seen.ids[:length] != row.ids[:length]) | (seen.is_visual[:length] != row.is_visual[:length])
+def shared_start(cached: Tokens, row: Tokens, features: Features, most: int) -> tuple[int, int]:
+    """How many tokens, and how many whole visuals, both start with.
+
+    Different images share placeholder ids, so equal ids do not mean equal inputs.
+    """
+    length = min(len(cached), len(row), most)
+    moved = torch.atleast_2d(cached.positions[..., :length] != row.positions[..., :length]).any(0)
+    differs = (cached.ids[:length] != row.ids[:length]) | (cached.is_visual[:length] != row.is_visual[:length])
     length = int((~(differs | moved)).cumprod(0).sum())
     places = row.is_visual.nonzero()[:, 0].split([features[visual].shape[1] for visual in row.visuals])
     for number, (visual, own) in enumerate(zip(row.visuals, places, strict=False)):
-        if own[-1] >= length or seen.visuals[number] != visual:
+        if own[-1] >= length or cached.visuals[number] != visual:
             return min(length, int(own[0])), number
     return length, len(row.visuals)
 
 
 def completion_states_after(
-    model: Any, family: Family, prefix: Prefix, prompt: Tokens, completion: Sequence[int], features: Features
+    model: PreTrainedModel,
+    family: Family,
+    prefix: Prefix,
+    prompt: Tokens,
+    completion: Sequence[int],
+    features: Features,
 ) -> torch.Tensor:
     """`completion_states` for one row, without computing again what `prefix` has."""
     row = prompt.extend(completion[:-1])

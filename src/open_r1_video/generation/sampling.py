@@ -21,7 +21,7 @@ def scaled_logits(
 
 
 def rollout_draws(seed: int, step: int, row: int, generation: int, count: int) -> np.ndarray:
-    """One uniform number for each token. Neither the batch nor the rank has a say in them."""
+    """One uniform number for each token. They depend on neither the batch nor the rank."""
     return np.random.default_rng([seed, step, row, generation]).random(count)
 
 

@@ -4,18 +4,19 @@ import contextlib
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import nn
-from transformers import AutoModelForImageTextToText, DynamicCache, PreTrainedModel
+from transformers import AutoModelForImageTextToText, DynamicCache, PreTrainedConfig, PreTrainedModel
 from transformers.video_utils import VideoMetadata
 
 from open_r1_video.data.media.video import Size
 from open_r1_video.data.media.visuals import Visual
 
 Pixels = Mapping[Visual, np.ndarray]
+Processor = Any  # each family's has its own methods, and transformers sets its parts at run time
 _TICKS_PER_SECOND = 1_000_000
 
 
@@ -29,7 +30,7 @@ class ExpertParameters(NamedTuple):
 class Family(ABC):
     """A checkpoint's config and processor. It holds no weights, so loader workers can use it."""
 
-    tower_modules: tuple[str, ...]  # the vision tower and its mergers
+    tower_modules: tuple[str, ...]  # the vision encoder and its projection layers
     decoder_module: str
     frames_per_group: int = 1  # consecutive frames that share their tokens
     least_frame_tokens: int = 1
@@ -37,7 +38,7 @@ class Family(ABC):
     # Such layers sum up all tokens so far, padding included, in a state that cannot be cut back to an earlier token.
     has_recurrent_state: bool = False
 
-    def __init__(self, config: Any, processor: Any) -> None:
+    def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
         self.config = config
         self.processor = processor
         self.tokenizer = processor.tokenizer
@@ -65,18 +66,23 @@ class Family(ABC):
         """The text that stands for `visual` in a prompt."""
 
     @abstractmethod
-    def encode(self, model: Any, visuals: Sequence[Visual], pixels: Pixels) -> list[torch.Tensor]:
+    def encode(self, model: PreTrainedModel, visuals: Sequence[Visual], pixels: Pixels) -> list[torch.Tensor]:
         """`[levels, tokens, hidden]` for each visual, from exactly one call of the tower.
 
         Level 0 replaces the placeholders' embeddings. Any others are for `decode`.
         """
 
-    def positions(self, model: Any, ids: torch.Tensor, visuals: Sequence[Visual]) -> torch.Tensor:
+    def positions(self, model: PreTrainedModel, ids: torch.Tensor, visuals: Sequence[Visual]) -> torch.Tensor:
         """A prompt's position ids, `[..., length]`."""
         return torch.arange(len(ids))
 
     def decode(
-        self, model: Any, embeds: torch.Tensor, is_visual: torch.Tensor, levels: torch.Tensor, **inputs: Any
+        self,
+        model: PreTrainedModel,
+        embeds: torch.Tensor,
+        is_visual: torch.Tensor,
+        levels: torch.Tensor,
+        **inputs: object,
     ) -> torch.Tensor:
         """The language model's last hidden states, for embeddings that may hold vision features."""
         return self.decoder(model)(inputs_embeds=embeds, **inputs).last_hidden_state
@@ -114,13 +120,13 @@ class Family(ABC):
         """Modules whose first output is `[tokens, experts]` logits."""
         return []
 
-    def skeleton(self) -> Any:
+    def skeleton(self) -> PreTrainedModel:
         """The model's modules and shapes, with no memory behind them."""
         with torch.device("meta"):
             return AutoModelForImageTextToText.from_config(copy.deepcopy(self.config))
 
-    def decoder(self, model: Any) -> Any:
-        return model.get_submodule(self.decoder_module)
+    def decoder(self, model: PreTrainedModel) -> PreTrainedModel:
+        return cast(PreTrainedModel, model.get_submodule(self.decoder_module))
 
     def in_tower(self, name: str) -> bool:
         """Whether a parameter's or module's name, with or without PEFT's prefix, is the tower's."""

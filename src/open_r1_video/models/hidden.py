@@ -4,12 +4,12 @@ import contextlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
 
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import Media
@@ -21,7 +21,7 @@ Features = Mapping[Visual, torch.Tensor]  # [levels, tokens, hidden] each
 
 @dataclass(frozen=True)
 class Tokens:
-    """One unpadded sequence with its own positions. The module's cached `rope_deltas` is never used."""
+    """One unpadded sequence with its own positions. The model's cached `rope_deltas` is never used."""
 
     ids: torch.Tensor  # [length]
     positions: torch.Tensor  # [..., length]
@@ -29,7 +29,7 @@ class Tokens:
     visuals: tuple[Visual, ...]
 
     @classmethod
-    def of(cls, prompt: Prompt, model: Any, family: Family) -> "Tokens":
+    def of(cls, prompt: Prompt, model: PreTrainedModel, family: Family) -> "Tokens":
         ids = torch.tensor(prompt.ids)
         is_visual = torch.isin(ids, torch.tensor(family.placeholder_ids))
         return cls(ids, family.positions(model, ids, prompt.visuals), is_visual, prompt.visuals)
@@ -55,7 +55,9 @@ class Tokens:
 
 
 @torch.no_grad()
-def encode_frozen(model: Any, family: Family, visuals: Iterable[Visual], pixels: Pixels) -> dict[Visual, torch.Tensor]:
+def encode_frozen(
+    model: PreTrainedModel, family: Family, visuals: Iterable[Visual], pixels: Pixels
+) -> dict[Visual, torch.Tensor]:
     """Each distinct visual once, with one call of the tower for each size."""
     features: dict[Visual, torch.Tensor] = {}
     by_size = sorted(dict.fromkeys(visuals), key=lambda visual: visual.size)
@@ -65,8 +67,8 @@ def encode_frozen(model: Any, family: Family, visuals: Iterable[Visual], pixels:
     return features
 
 
-def encode_with_gradient(model: Any, family: Family, visuals: Iterable[Visual], pixels: Pixels) -> Features:
-    """Exactly one call of the tower, on a blank if need be: ranks that run unlike modules hang or abort."""
+def encode_with_gradient(model: PreTrainedModel, family: Family, visuals: Iterable[Visual], pixels: Pixels) -> Features:
+    """Calls the tower exactly once, on a blank image if need be: ranks that run different modules hang."""
     distinct = list(dict.fromkeys(visuals))
     if not distinct:
         side = family.fit_size((family.token_side,) * 2, 1, family.token_side**2)[0]
@@ -76,12 +78,12 @@ def encode_with_gradient(model: Any, family: Family, visuals: Iterable[Visual], 
 
 
 def run_decoder(
-    model: Any,
+    model: PreTrainedModel,
     family: Family,
     rows: Sequence[Tokens],
     features: Features,
     embeds: torch.Tensor | None = None,
-    **inputs: Any,
+    **inputs: object,
 ) -> torch.Tensor:
     """`[rows, longest, hidden]`. Padding is on the right, where causal attention needs no mask for it.
 
@@ -94,17 +96,21 @@ def run_decoder(
     positions = [torch.cat([row.positions, row.next_positions(ids.shape[1] - len(row))], dim=-1) for row in rows]
     if embeds is None:
         embeds = model.get_input_embeddings()(ids)
-    # With nothing to show, an empty slice still ties a blank's features, and so the tower, into the graph.
-    shown = [features[visual] for row in rows for visual in row.visuals]
-    shown = shown or [each[:, :0] for each in features.values() if each.requires_grad]
-    levels = torch.cat(shown, dim=1).to(embeds.dtype) if shown else embeds.new_zeros(1, 0, embeds.shape[-1])
+    # Without media, an empty slice of the blank image's features still gives the tower a (zero) gradient.
+    visible = [features[visual] for row in rows for visual in row.visuals]
+    visible = visible or [each[:, :0] for each in features.values() if each.requires_grad]
+    levels = torch.cat(visible, dim=1).to(embeds.dtype) if visible else embeds.new_zeros(1, 0, embeds.shape[-1])
     embeds = embeds.masked_scatter(is_visual[..., None], levels[0])
     inputs = {"position_ids": torch.stack(positions, dim=-2).to(device), "use_cache": False, **inputs}
     return family.decode(model, embeds, is_visual, levels[1:], **inputs)
 
 
 def completion_states(
-    model: Any, family: Family, prompts: Sequence[Tokens], completions: Sequence[Sequence[int]], features: Features
+    model: PreTrainedModel,
+    family: Family,
+    prompts: Sequence[Tokens],
+    completions: Sequence[Sequence[int]],
+    features: Features,
 ) -> torch.Tensor:
     """`[all completion tokens, hidden]`: the state that predicts each of them, row after row."""
     return states_at(model, family, *with_completions(prompts, completions), features)
@@ -119,7 +125,7 @@ def with_completions(
 
 
 def states_at(
-    model: Any, family: Family, rows: Sequence[Tokens], places: Sequence[Sequence[int]], features: Features
+    model: PreTrainedModel, family: Family, rows: Sequence[Tokens], places: Sequence[Sequence[int]], features: Features
 ) -> torch.Tensor:
     """`[all places, hidden]`, row after row."""
     if not rows:  # a rank without rows still runs every module, to keep step with the others
@@ -131,7 +137,7 @@ def states_at(
 
 
 @contextlib.contextmanager
-def recording_routers(model: Any, family: Family) -> Iterator[list[torch.Tensor]]:
+def recording_routers(model: PreTrainedModel, family: Family) -> Iterator[list[torch.Tensor]]:
     """Gives a list that a pass fills with each layer's `[rows * longest, experts]` logits. A dense model has none."""
     logits: list[torch.Tensor] = []
     with contextlib.ExitStack() as hooks:

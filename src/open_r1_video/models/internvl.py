@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 from transformers.models.got_ocr2.image_processing_got_ocr2 import get_optimal_tiled_canvas
 
 from open_r1_video.data.media.video import Size
 from open_r1_video.data.media.visuals import Visual
-from open_r1_video.models.family import Family, Pixels, channels_first
+from open_r1_video.models.family import Family, Pixels, Processor, channels_first
 
 
 class InternVL(Family):
     tower_modules = ("model.vision_tower", "model.multi_modal_projector")
     decoder_module = "model.language_model"
 
-    def __init__(self, config: Any, processor: Any) -> None:
+    def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
         super().__init__(config, processor)
         self.tile: int = config.vision_config.image_size[0]
         self.least_frame_tokens = config.image_seq_length

@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, PreTrainedConfig, PreTrainedModel
 from transformers.utils import is_flash_attn_2_available
 
 from open_r1_video.errors import UserError, notify, notify_once, one_line
 from open_r1_video.models.experts import Qwen3VLMoe, Qwen35Moe
-from open_r1_video.models.family import Family
+from open_r1_video.models.family import Family, Processor
 from open_r1_video.models.internvl import InternVL
 from open_r1_video.models.qwen import Qwen2VL, Qwen3VL
 from open_r1_video.models.qwen3_5 import Qwen35
@@ -42,7 +43,12 @@ def adapter_base(name: str) -> str | None:
         raise UserError(f"{file} does not name its base model: {one_line(error)}") from None
 
 
-def load_family(model: Any, processor: Any = None, *, needs_weights: bool = True) -> Family:
+def load_family(
+    model: str | os.PathLike[str] | PreTrainedModel | PeftModel,
+    processor: Processor = None,
+    *,
+    needs_weights: bool = True,
+) -> Family:
     """Check a model (a name, or a loaded one) and load its processor. No weights are read."""
     if isinstance(model, str | os.PathLike):
         name = os.fspath(model)
@@ -64,7 +70,7 @@ def load_family(model: Any, processor: Any = None, *, needs_weights: bool = True
     return family
 
 
-def load_model(name: str, dtype: torch.dtype, attention: str) -> Any:
+def load_model(name: str, dtype: torch.dtype, attention: str) -> PreTrainedModel:
     if os.path.isdir(name):
         name = os.path.abspath(name)  # adapters record it
     load: Any = AutoModelForImageTextToText.from_pretrained
@@ -77,8 +83,8 @@ def load_model(name: str, dtype: torch.dtype, attention: str) -> Any:
     return model
 
 
-def stop_ids(model: Any, family: Family) -> list[int]:
-    """All that rollouts take from the checkpoint's generation config."""
+def stop_ids(model: PreTrainedModel, family: Family) -> list[int]:
+    """The tokens that end a reply. Rollouts use nothing else of the checkpoint's generation config."""
     listed = model.generation_config.eos_token_id
     listed = listed if isinstance(listed, list) else [listed]
     return sorted({*listed, family.tokenizer.eos_token_id} - {None})
@@ -108,7 +114,7 @@ def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def _load_config(name: str, needs_weights: bool) -> Any:
+def _load_config(name: str, needs_weights: bool) -> PreTrainedConfig:
     folder = Path(name)
     if base := adapter_base(name):
         raise UserError(f"{name} is a LoRA adapter for {base}; give the merged model, or resume from a checkpoint")

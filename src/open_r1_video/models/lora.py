@@ -1,11 +1,12 @@
 """LoRA adapters: attaching them, and reading them as changes to plain weights."""
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from peft import LoraConfig, PeftModel, get_peft_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
+from transformers import PreTrainedModel
 
 from open_r1_video.errors import UserError, one_line
 from open_r1_video.models.family import Family
@@ -28,7 +29,7 @@ class Update(NamedTuple):
     scale: float
 
 
-def linear_layers(model: Any, family: Family, wanted: list[str] | None, with_tower: bool) -> list[str]:
+def linear_layers(model: PreTrainedModel, family: Family, wanted: list[str] | None, with_tower: bool) -> list[str]:
     """Full names, as a short one such as `q_proj` would also match inside a frozen tower.
 
     By default, blocks of experts are left out. Only their shared expert and its gate are linear layers at all.
@@ -51,11 +52,11 @@ def linear_layers(model: Any, family: Family, wanted: list[str] | None, with_tow
     return [name for name in names if f".{name}".endswith(tuple(f".{target}" for target in wanted))]
 
 
-def attach(model: Any, config: Any, family: Family, with_tower: bool) -> PeftModel:
+def attach(model: PreTrainedModel, config: LoraConfig, family: Family, with_tower: bool) -> PeftModel:
     require_plain_lora(config)
     config = copy.deepcopy(config)
     if config.target_modules is None:
-        config.target_modules = set(linear_layers(model, family, None, with_tower))
+        config.target_modules = set(linear_layers(model, family, None, with_tower))  # type: ignore[assignment]
     try:
         adapted = get_peft_model(model, config)
     except ValueError as error:
@@ -64,7 +65,7 @@ def attach(model: Any, config: Any, family: Family, with_tower: bool) -> PeftMod
     return adapted
 
 
-def require_plain_lora(config: Any) -> None:
+def require_plain_lora(config: object) -> None:
     if not isinstance(config, LoraConfig):
         raise UserError(f"peft_config must be a LoraConfig, not a {type(config).__name__}")
     for option in _UNSUPPORTED:
@@ -72,9 +73,9 @@ def require_plain_lora(config: Any) -> None:
             raise UserError(f"LoRA with {option} is not supported: rollouts and the teacher merge plain LoRA only")
 
 
-def without_wrapper(model: Any) -> Any:
+def without_wrapper(model: PreTrainedModel | PeftModel) -> PreTrainedModel:
     """The transformers model inside a PEFT one. Its adapters stay in place."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
+    return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
 
 
 def unwrap_layer(module: nn.Module) -> tuple[nn.Module, list[Update]]:

@@ -5,7 +5,6 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import Turn, media_in
@@ -104,17 +103,17 @@ class PromptEncoder:
             return self.prefix.lstrip().removeprefix("<think>").removeprefix("\n")  # the template opened it already
         return self.family.reply_gap + self.prefix if self.prefix[:1].strip() else self.prefix
 
-    def _content(self, turn: Turn[Visual]) -> list[dict[str, Any]]:
-        content: list[dict[str, Any]] = []
+    def _content(self, turn: Turn[Visual]) -> list[dict[str, str]]:
+        content: list[dict[str, str]] = []
         # Neighbouring texts are joined first, or two halves could add up to a control token.
         for is_text, run in itertools.groupby(turn.parts or ("",), key=lambda part: isinstance(part, str)):
             if is_text:
-                content.append({"type": "text", "text": self._joined(run)})
+                content.append({"type": "text", "text": self._joined(part for part in run if isinstance(part, str))})
             else:
                 content += [{"type": part.kind} for part in run if isinstance(part, Visual)]
         return content
 
-    def _joined(self, texts: Iterable[Any]) -> str:
+    def _joined(self, texts: Iterable[str]) -> str:
         runs = itertools.groupby(texts, key=lambda text: isinstance(text, Control))
         return "".join("".join(run) if is_control else self._escape("".join(run)) for is_control, run in runs)
 

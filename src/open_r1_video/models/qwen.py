@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 
 from open_r1_video.data.media.video import Size
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.messages import Kind
 from open_r1_video.errors import RowError
-from open_r1_video.models.family import Family, Pixels, channels_first, video_metadata
+from open_r1_video.models.family import Family, Pixels, Processor, channels_first, video_metadata
 
 
 def fit_to_grid(size: Size, side: int, min_pixels: int, max_pixels: int) -> Size:
@@ -40,7 +41,7 @@ class Qwen2VL(Family):
     tower_modules = ("model.visual",)
     decoder_module = "model.language_model"
 
-    def __init__(self, config: Any, processor: Any) -> None:
+    def __init__(self, config: PreTrainedConfig, processor: Processor) -> None:
         super().__init__(config, processor)
         self.frames_per_group = config.vision_config.temporal_patch_size
 
@@ -84,7 +85,7 @@ class Qwen2VL(Family):
     def _video_flags(self) -> dict[str, bool]:
         flags = {"do_sample_frames": False}
         if hasattr(self.processor.video_processor, "cap_pixels_per_frame"):
-            flags["cap_pixels_per_frame"] = False  # moot without resizing, but it warns when unset
+            flags["cap_pixels_per_frame"] = False  # it has no effect without resizing, but it warns when unset
         return flags
 
     def positions(self, model: Any, ids: torch.Tensor, visuals: Sequence[Visual]) -> torch.Tensor:
@@ -112,7 +113,12 @@ class Qwen2VL(Family):
 
 class Qwen3VL(Qwen2VL):
     def decode(
-        self, model: Any, embeds: torch.Tensor, is_visual: torch.Tensor, levels: torch.Tensor, **inputs: Any
+        self,
+        model: PreTrainedModel,
+        embeds: torch.Tensor,
+        is_visual: torch.Tensor,
+        levels: torch.Tensor,
+        **inputs: object,
     ) -> torch.Tensor:
         deepstack = {"visual_pos_masks": is_visual, "deepstack_visual_embeds": list(levels)}
         return super().decode(model, embeds, is_visual, levels, **deepstack, **inputs)
