@@ -32,6 +32,12 @@ ON_CPU = {
     "ours, auto": Contender("ours", 1, settings=AUTO),
     "ms-swift, no checkpointing": Contender("ms_swift", 1, checkpointing=False),
 }
+# One micro-batch gives three-pass's time for a sample, which does not depend on the rows in a step.
+QWEN3_5_ON_CPU = {
+    "ours": Contender("ours", 1),
+    "three-pass": Contender("three_pass", 2, rows=2),
+    "three-pass, batch 16": Contender("three_pass", 16),
+}
 ON_GPU = {
     "ours": Contender("ours", 2),
     "ours, auto": Contender("ours", 2, settings=AUTO),
@@ -48,6 +54,7 @@ ON_GPU = {
     "ms-swift": Contender("ms_swift", 2),
     "ms-swift, no checkpointing": Contender("ms_swift", 2, checkpointing=False),
 }
+QWEN3_5_ON_GPU = {name: ON_GPU[name] for name in ("ours", "ours, auto", "three-pass", "three-pass, batch 8")}
 
 
 def swift_python(folder: Path) -> str:
@@ -96,7 +103,7 @@ def report(lines: list[dict[str, Any]], contenders: dict[str, Contender], size: 
         )
         times = [f"{part:.2f}" if part else "" for part in (*parts, seconds - sum(parts))]
         phases.append([name, *times, ", ".join(f"{length:.0f}" for length in lengths)])
-        if name == "ours":
+        if name == "ours" and size.family == "qwen3_vl":
             done = workload.products(size, lengths[0], lengths[2], live=True, recomputed=True) / seconds
             rate = statistics.median(step["rate"] for step in own)
             notes.append(
@@ -117,21 +124,26 @@ def table(rows: list[list[str]]) -> str:
 
 def main() -> None:
     on_gpu = default_device().type != "cpu"
-    contenders = ON_GPU if on_gpu else ON_CPU
+    usual = ON_GPU if on_gpu else ON_CPU
+    by_size = {"cpu": usual, "gpu": usual, "tiny": usual, "cpu_qwen3_5": QWEN3_5_ON_CPU, "gpu_qwen3_5": QWEN3_5_ON_GPU}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", choices=("cpu", "gpu", "tiny"), default="gpu" if on_gpu else "cpu")
+    parser.add_argument("--size", choices=list(by_size), default="gpu" if on_gpu else "cpu")
     parser.add_argument("--rounds", type=int, default=1 if on_gpu else 2, help="Runs of each contender.")
     parser.add_argument("--steps", type=int, default=2 if on_gpu else 1, help="Timed steps in a run.")
     parser.add_argument("--warmup", type=int, default=int(on_gpu), help="Steps before those.")
-    parser.add_argument("--only", nargs="+", choices=list(contenders), default=list(contenders), metavar="NAME")
+    parser.add_argument("--only", nargs="+", metavar="NAME", help="Contenders; by default all of the size's.")
     parser.add_argument("--work", type=Path, default=Path("output/speed"), help="Delete its *.jsonl to measure anew.")
     parser.add_argument("--swift_python", help="A Python with ms-swift. By default one is installed in --work.")
     args = parser.parse_args()
+    contenders = by_size[args.size]
+    names = args.only or list(contenders)
+    if unknown := [name for name in names if name not in contenders]:
+        parser.error(f"--only takes {', '.join(map(repr, contenders))}, not {unknown[0]!r}")
     work, steps, failed = args.work.absolute(), args.warmup + args.steps, []
     results = work / f"{args.size}.jsonl"
     lines = read_lines(results) if results.exists() else []
     for number in range(args.rounds):
-        for name in args.only[:: -1 if number % 2 else 1]:  # to and fro, so that a drifting machine favours nobody
+        for name in names[:: -1 if number % 2 else 1]:  # reversed every other round, so that drift favours nobody
             if any((line["name"], line["round"]) == (name, number) for line in lines):
                 continue
             contender, python = contenders[name], sys.executable
@@ -143,13 +155,13 @@ def main() -> None:
             try:
                 if contender.module == "ms_swift":
                     python = args.swift_python or swift_python(work / "ms-swift")
-                found = run(contender, size, work / label, steps, python)[args.warmup :]
+                measured = run(contender, size, work / label, steps, python)[args.warmup :]
             except RuntimeError as error:
                 failed.append(f"{name} did not run: {error}")
                 continue
-            lines += [{"name": name, "round": number, "rate": rate, **step} for step in found]
+            lines += [{"name": name, "round": number, "rate": rate, **step} for step in measured]
             write_lines(results, lines)
-            print(f"{name}, round {number + 1}: {found[-1]['seconds']:.1f} s a step", file=sys.stderr, flush=True)
+            print(f"{name}, round {number + 1}: {measured[-1]['seconds']:.1f} s a step", file=sys.stderr, flush=True)
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
     print(f"Size {args.size}, on {machine}\n\n{report(lines, contenders, workload.SIZES[args.size], on_gpu)}")
     sys.exit("\n".join(failed) or None)

@@ -1,15 +1,14 @@
-"""The work that every contender does: a random Qwen3-VL, encoded clips, and rows of exact lengths."""
+"""The work that every contender does: a random Qwen3-VL or Qwen3.5, encoded clips, and rows of exact lengths."""
 
 import json
 import string
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 import transformers as tf
-from support.shapes import qwen3_vl
+from support.shapes import qwen3_5, qwen3_vl
 from support.tiny import CHATML, QWEN_CONTROL
 from tokenizers import pre_tokenizers
 
@@ -22,7 +21,7 @@ _CLIPS, _FRAME_RATE = 4, 24
 
 @dataclass(frozen=True)
 class Size:
-    shape: str  # of Qwen3-VL
+    shape: str  # a published size, such as 2B
     narrowed: int  # every width, and the vocabulary, is divided by this
     frames: int  # one for each second of a clip
     frame: tuple[int, int]  # as the model sees it; the clips have twice these sides
@@ -32,6 +31,7 @@ class Size:
     unequal: bool  # replies stop at random, at any token with a chance of 1 / `completion`
     rows: int  # in a step
     layers: int | None = None
+    family: str = "qwen3_vl"  # or qwen3_5
 
     @property
     def video(self) -> int:
@@ -44,24 +44,31 @@ SIZES = {
     "tiny": Size("2B", 8, 4, (64, 64), 8, 16, 12, True, 4, layers=3),
 }
 SIZES["gpu_8b"] = replace(SIZES["gpu"], shape="8B", rows=1)
+SIZES["cpu_qwen3_5"] = replace(SIZES["cpu"], family="qwen3_5")
+SIZES["gpu_qwen3_5"] = replace(SIZES["gpu"], family="qwen3_5")
 
 
-def config_of(size: Size) -> Any:
-    config = qwen3_vl(size.shape)
+def config_of(size: Size) -> tf.PreTrainedConfig:
+    config = {"qwen3_vl": qwen3_vl, "qwen3_5": qwen3_5}[size.family](size.shape)
     text, vision = config.text_config, config.vision_config
+    heads = ("num_attention_heads", "num_key_value_heads", "linear_num_key_heads", "linear_num_value_heads")
     for part, names in (
-        (text, ("hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "vocab_size")),
+        (text, ("hidden_size", "intermediate_size", "vocab_size", *heads)),
         (vision, ("hidden_size", "intermediate_size", "num_heads", "out_hidden_size")),
     ):
-        part.update({name: getattr(part, name) // size.narrowed for name in names})
+        part.update({name: max(getattr(part, name) // size.narrowed, 1) for name in names if hasattr(part, name)})
     if size.layers:
         text.num_hidden_layers = vision.depth = size.layers
+    if size.family == "qwen3_5":
+        text.layer_types = text.layer_types[: size.layers]
+        return config
+    if size.layers:
         vision.deepstack_visual_indexes = [0]
     text.rope_parameters = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20]}
     return config
 
 
-def processor_of(vocabulary: int) -> Any:
+def processor_of(vocabulary: int) -> tf.Qwen3VLProcessor:
     """Bytes, the template's own words, and filler up to the model's vocabulary."""
     vocab = {symbol: number for number, symbol in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     merges = [(word[:end], word[end]) for word in ("assistant", "user", "Ġseconds") for end in range(1, len(word))]
@@ -130,7 +137,7 @@ def write(folder: Path, size: Size, count: int) -> None:
 
 
 def products(size: Size, prompt: float, completion: float, live: bool, recomputed: bool) -> float:
-    """The operations in this project's matrix products for one sample, attention included."""
+    """The operations in this project's matrix products for one sample of Qwen3-VL, attention included."""
     config = config_of(size)
     text, vision = config.text_config, config.vision_config
     width, heads = text.hidden_size, (text.num_attention_heads + text.num_key_value_heads) * text.head_dim
