@@ -6,14 +6,6 @@ import torch
 from transformers.cache_utils import Cache, DynamicLayer, LinearAttentionLayer
 
 
-def head_size(text_config: Any) -> int:
-    return getattr(text_config, "head_dim", None) or text_config.hidden_size // text_config.num_attention_heads
-
-
-def values_per_token(text_config: Any) -> int:
-    return 2 * text_config.num_hidden_layers * text_config.num_key_value_heads * head_size(text_config)
-
-
 class _KeyValueLayer(DynamicLayer):
     """A layer of full attention."""
 
