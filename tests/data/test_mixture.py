@@ -53,15 +53,15 @@ def test_files_and_datasets_are_each_read_with_their_own_settings(tmp_path, monk
     data = load(tmp_path, {"table": table, "hub": {**dataset, "video_base_dir": "clips"}})
 
     assert [(each.source, each.question, each.answer, each.video.source) for each in data.samples] == [
-        ("table", "Wer?\nA. x\nB. y", "A", f"{tmp_path}/f.mp4"),
         ("hub", "hard_test.jsonl", "x", f"{tmp_path}/clips/g.mp4"),
+        ("table", "Wer?\nA. x\nB. y", "A", f"{tmp_path}/f.mp4"),
     ]
 
 
 def test_a_limit_is_seeded_and_does_not_depend_on_the_other_sources(tmp_path):
     write_rows(tmp_path / "a.jsonl", rows(40))
     write_rows(tmp_path / "b.jsonl", rows(5, "b"))
-    limited, other = {"a": {"jsonl_path": "a.jsonl", "limit": 7}}, {"b": {"jsonl_path": "b.jsonl", "limit": 9}}
+    limited, other = {"late": {"jsonl_path": "a.jsonl", "limit": 7}}, {"b": {"jsonl_path": "b.jsonl", "limit": 9}}
     alone, mixed, reseeded = (
         [sample.origin.id for sample in load(tmp_path, sources, seed).samples]
         for sources, seed in ((limited, 0), (other | limited, 0), (limited, 1))

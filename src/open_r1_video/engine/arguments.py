@@ -81,7 +81,8 @@ class RunConfig(
         self.plan = make_plan(self.given)
         vars(self).update(self.plan.fields)
         self.notes = list(self.plan.notes)  # shown once the inputs are known to be good, so that an error stands alone
-        self.schedule_evaluation(bool(self.eval_jsonl_path or self.eval_ratio or self.load_best_model_at_end))
+        has_rows = self.eval_jsonl_path or self.eval_mixture or self.eval_ratio
+        self.schedule_evaluation(bool(has_rows or self.load_best_model_at_end))
         if self.plan.zero and self.workload.teacher == "ema" and self.plan.dtype != torch.float32:
             zero.require_readable_masters(self.plan.zero)
         if self.use_cpu:
@@ -173,6 +174,7 @@ class RunConfig(
         """Every effective setting, as plain values that `--config` reads back."""
         # Repeating a run must neither erase it nor tie it to this machine's lack of a GPU.
         values = self._fields() | self._hidden | {"overwrite_output_dir": False, "use_cpu": self.given["use_cpu"]}
+        values["allow_changed_data"] = False  # it is meant for one start
         if self.resume_from_checkpoint != "auto":  # nor start it from the middle
             values["resume_from_checkpoint"] = None
         return {name: _plain(value) for name, value in values.items() if name not in _NOT_RECORDED}

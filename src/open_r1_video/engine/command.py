@@ -7,6 +7,7 @@ from typing import TypeVar
 from accelerate import PartialState
 
 from open_r1_video.data.dataset import SampleSet
+from open_r1_video.data.mixture import describe_shares
 from open_r1_video.engine import lock, preemption, resuming
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.dry_run import dry_run
@@ -37,7 +38,7 @@ def parse(config_class: type[Config], argv: Sequence[str] | None, description: s
 def announce(method: type[VideoTrainer], args: RunConfig, rows: SampleSet, held_out: SampleSet | None) -> Family:
     """Check the model without reading its weights, and print the banner. With `--dry_run`, print the whole plan."""
     if not args.dry_run and (checkpoint := resuming.find_resume(args, args.resume_from_checkpoint)):
-        resuming.changes_since(checkpoint, args, len(rows))
+        resuming.changes_since(checkpoint, args, rows.epoch_size)
     family = load_family(str(args.model_name_or_path), needs_weights=not args.dry_run)
     method.check(args, family)
     builder = method.make_builder(args, family)
@@ -89,7 +90,7 @@ def train(kind: type[VideoTrainer], argv: Sequence[str] | None, description: str
 def banner(args: RunConfig, data: SampleSet, held_out: SampleSet | None) -> str:
     lines = {
         "Model": args.model_name_or_path,
-        "Dataset": ", ".join(listed(args.jsonl_path)) or args.dataset_name,
+        "Dataset": describe_shares(data) if args.mixture else ", ".join(listed(args.jsonl_path)) or args.dataset_name,
         "Output": args.output_dir,
         "Device": devices.describe(args.device) + (f", {args.world_size} ranks" if args.world_size > 1 else ""),
         **args.headlines(),

@@ -44,7 +44,7 @@ def dry_run(args: RunConfig, builder: ExampleBuilder, data: SampleSet) -> str:
     for side, counts in (("student", students), ("teacher", teachers))[:sides]:
         lines.append(f"  {side}: shortest {min(counts)}, median {statistics.median(counts):.0f}, longest {max(counts)}")
     lines.append(f"  contexts shortened to fit --max_prompt_length {args.max_prompt_length}: {sum(truncated)}")
-    lines += ["", _steps(args, len(data)), ""]
+    lines += ["", _steps(args, data.epoch_size), ""]
     lines += memory_report(args, builder.family, max(students), max(teachers))
     return "\n".join(lines)
 

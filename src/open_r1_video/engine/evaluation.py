@@ -6,6 +6,7 @@ from statistics import fmean
 from accelerate.utils import gather_object
 
 from open_r1_video.data.dataset import SampleSet, Skip
+from open_r1_video.data.mixture import weighted_accuracy
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.weights import Weights
 from open_r1_video.errors import UserError, notify
@@ -35,7 +36,7 @@ class Evaluator:
             raise UserError(f"no evaluation row can be used; the first is {results[0]}")
         note_skips(data, results)
 
-        metrics = {**_measure(graded), "skipped_rows": len(data.skipped)}
+        metrics = {**_measure(graded), **weighted_accuracy(data, graded), "skipped_rows": len(data.skipped)}
         if metrics.get("judge_failures") or not self._has_warned:
             for caveat in caveats(metrics, len(graded)):
                 notify(f"Warning, of the held-out rows: {caveat}")
@@ -50,7 +51,7 @@ def check_best_metric(args: RunConfig, data: SampleSet) -> None:
     """Refuse a metric that these rows cannot give. A user's function names its own at the first evaluation."""
     if args.best_metric_name == args.best_metric[0] or args.score_func:
         return
-    names: dict[str, float] = {}
+    names: dict[str, float] = {"weighted_accuracy": 0} if len(set(data.weights.values())) > 1 else {}
     for sample in data.samples:
         own = {"accuracy": 0, **grade_reply("", sample.problem).metrics, "truncated_rate": 0}
         own |= {"judge_rating": 0} if args.judge_api_base else {}

@@ -22,7 +22,7 @@ _OVERRIDDEN_BY = {
     "fp16": "torch_dtype",
     "dataset_split": "dataset_train_split",
 }
-_NAMES_ROWS = ("jsonl_path", "dataset_name", "data_dir")
+_NAMES_ROWS = ("jsonl_path", "dataset_name", "mixture", "data_dir")
 
 
 def given_settings(kind: type[RunConfig], argv: Sequence[str] | None, description: str | None) -> Values:
@@ -71,7 +71,7 @@ def _is_recorded(values: Values) -> bool:
 
 def _derived(values: Values) -> Values:
     """What a run would have derived from its other settings. Such a value is derived again, from today's flags."""
-    evaluates = any(values.get(name) for name in ("eval_jsonl_path", "eval_ratio", "eval_data_dir"))
+    evaluates = any(values.get(name) for name in ("eval_jsonl_path", "eval_mixture", "eval_ratio", "eval_data_dir"))
     derived = {"warmup_steps": values.get("warmup_ratio"), "eval_strategy": "steps" if evaluates else "no"}
     derived["eval_on_start"] = evaluates and values.get("eval_strategy") != "no"
     derived["eval_steps"] = values.get("save_steps") if values.get("load_best_model_at_end") else 0.1

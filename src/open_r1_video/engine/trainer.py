@@ -22,12 +22,13 @@ from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.engine import failures, hub, hub_token, preemption, reshard, resuming, saving, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.checkpointer import Checkpointer
+from open_r1_video.engine.data_record import DataRecord
 from open_r1_video.engine.evaluation import Evaluator, best_metric_value, check_best_metric
 from open_r1_video.engine.hyperparameters import Hyperparameters
 from open_r1_video.engine.loader import ReadAhead, TrainLoader, likely_tokens
 from open_r1_video.engine.model_setup import ModelSource, check_lora_targets, prepare_model
 from open_r1_video.engine.recompute import Recompute
-from open_r1_video.engine.run_data import GivenRows, eval_data, run_data
+from open_r1_video.engine.run_data import GivenRows, checkpoint_to_resume, eval_data, run_data
 from open_r1_video.engine.run_log import RunLog
 from open_r1_video.engine.step import Step
 from open_r1_video.engine.watchdog import Watchdog, drop_gradient_unless_finite
@@ -105,6 +106,9 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         self.check(args, self.family)
         self.builder = self.make_builder(args, self.family)
         rows, held_out = self.load_data(args, train_dataset, eval_dataset)
+        data_record = DataRecord(args, rows, held_out)
+        if args.resume_from_checkpoint and (checkpoint := checkpoint_to_resume(args)):
+            data_record.require_same(checkpoint)
         if held_out is not None:
             args.schedule_evaluation(has_rows=True)
             check_best_metric(args, held_out)
@@ -135,8 +139,8 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         self.evaluator = Evaluator(self.weights, args, self.grader)
         self.recompute = Recompute(self.step.student, self.family, args)
         self.watchdog = Watchdog(args, rows, self.run_log)
-        self.checkpointer = Checkpointer(args, len(rows), student)
-        self.checkpointer.include(self.weights, self.watchdog)
+        self.checkpointer = Checkpointer(args, rows.epoch_size, student)
+        self.checkpointer.include(data_record, self.weights, self.watchdog)
         self._batches = ReadAhead[list[Example | Skip]]()
         self._has_own_optimizer = optimizers == (None, None)
         self._hyperparameters: Hyperparameters | None = None
@@ -248,7 +252,8 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         return scheduler
 
     def get_train_dataloader(self) -> TrainLoader:
-        loader = TrainLoader(Examples(self.train_dataset.samples, self.builder), self.row_costs(), self.args)
+        data = self.train_dataset
+        loader = TrainLoader(Examples(data.samples, self.builder), self.row_costs(), self.args, data.epochs)
         if not len(loader):
             raise UserError(f"--dataloader_drop_last leaves no batch of the {len(self.train_dataset)} rows")
         return loader

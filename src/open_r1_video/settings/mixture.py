@@ -35,7 +35,8 @@ def read_mixture(given: str | os.PathLike[str] | Mapping[str, object], flag: str
             raise UserError(f"{where} has two sources called {twice[0]}")
     if not sources:
         raise UserError(f"{where} has no sources")
-    return {str(name): _checked(str(name), source, where, folder) for name, source in sources.items()}
+    # By name, so that the rows' order does not depend on how the mapping was written or recorded.
+    return {str(name): _checked(str(name), sources[name], where, folder) for name in sorted(sources, key=str)}
 
 
 def _checked(name: str, given: object, where: str, folder: str) -> dict[str, Any]:

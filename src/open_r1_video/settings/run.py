@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from open_r1_video.errors import UserError, require_at_least, require_positive, require_share
 from open_r1_video.settings.fields import Settings, setting
+from open_r1_video.settings.mixture import read_mixture
 
 
 @dataclass
@@ -19,14 +20,23 @@ class RowSettings(Settings):
     eval_jsonl_path: str | None = setting(None, "Rows to evaluate on during training.")
     eval_ratio: float = setting(0.0, "Or hold out this share of the training rows, split by video.")
     max_eval_samples: int | None = setting(None, "Evaluate on a seeded random subset of this many rows.")
+    dataset_config: str | None = setting(None, "The config of --dataset_name.")
+    eval_mixture: str | None = setting(None, "In place of --eval_jsonl_path: a YAML file of sources, as for --mixture.")
+    eval_video_base_dir: str | None = setting(None, "The evaluation rows' media folder; by default --video_base_dir.")
+    allow_changed_data: bool = setting(False, "Resume although the training rows are not the checkpoint's.")
 
     def check(self) -> None:
         require_at_least(self, 1, "max_train_samples", "max_eval_samples")
         require_at_least(self, 0, "max_skipped_ratio")
         require_share(self, "eval_ratio")
+        if self.dataset_config and not self.dataset_name:
+            raise UserError("--dataset_config needs --dataset_name")
+        if self.eval_video_base_dir and self.eval_ratio:
+            raise UserError("--eval_video_base_dir does not apply to --eval_ratio, whose rows are training's")
 
     def derive(self) -> dict[str, object]:
-        return {"dataset_split": self.dataset_train_split or self.dataset_split}
+        mixture = read_mixture(self.eval_mixture, "--eval_mixture") if self.eval_mixture else None
+        return {"dataset_split": self.dataset_train_split or self.dataset_split, "eval_mixture": mixture}
 
 
 @dataclass
