@@ -1,5 +1,6 @@
 """Score a checkpoint, a LoRA adapter or a served model, on data files or on benchmarks by name."""
 
+import functools
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -15,6 +16,7 @@ from open_r1_video.data.sources import open_mixture, open_sources
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation.benchmarks import suite
 from open_r1_video.evaluation.benchmarks.entry import Benchmark
+from open_r1_video.evaluation.benchmarks.judging import apply_judge
 from open_r1_video.evaluation.budget import warn_of_overrides
 from open_r1_video.evaluation.collecting import Model, Results, collect
 from open_r1_video.evaluation.comparison import compare, read_run
@@ -49,22 +51,22 @@ def main(argv: Sequence[str] | None = None) -> Line:
     with process_group():
         if not args.benchmark:
             data = load_rows(args)
-            return evaluate(open_model(args), data, args, given, grader=grader)
+            return evaluate(open_model(args), grader, data, args, given)
         model = open_model(args)  # a wrong name should not wait for the downloads
         summaries = {}
         for name, benchmark, data, own_args in suite.prepare(args):
             notify(f"== {name}")
-            summaries[name] = evaluate(model, data, own_args, given, benchmark, grader)
+            summaries[name] = evaluate(model, grader, data, own_args, given, benchmark)
         return suite.write_table(summaries, args) if rank() == 0 else {}
 
 
 def evaluate(
     model: Model | None,
+    grader: Grader,
     data: SampleSet,
     args: EvaluateConfig,
-    given: Collection[str] = (),
+    given: Collection[str],
     benchmark: Benchmark | None = None,
-    grader: Grader | None = None,
 ) -> Line:
     """One set of rows, into one folder. `given` names the flags that the user set. Rank 0 returns the summary."""
     others = [read_run(place) for place in listed(args.compare)]
@@ -81,13 +83,11 @@ def evaluate(
         results = collect(model, conditions(data.samples, args) if args.teacher_gap else {STUDENT: data.samples}, args)
     if rank() > 0:
         return {}
-    if grader and not args.submission:
-        results = {name: grader.rescore(lines, problems_by_id(data.samples)) for name, lines in results.items()}
-    return (
-        write_submission(results, data, args)
-        if args.submission
-        else write_results(results, data, args, others, benchmark)
-    )
+    if args.submission:
+        return write_submission(results, data, args)
+    rescore = functools.partial(apply_judge, benchmark, grader) if benchmark else grader.rescore
+    results = {name: rescore(lines, problems_by_id(data.samples)) for name, lines in results.items()}
+    return write_results(results, data, args, others, benchmark)
 
 
 def open_model(args: EvaluateConfig) -> Model | None:

@@ -10,9 +10,10 @@ from pytest import approx
 from support import benchmark_files
 from support.benchmark_files import parquet, scripted, write_files
 from support.chat_server import chat_server, text_of
-from support.clips import SHARED, needs_shared, write_rows
+from support.clips import ROOT, SHARED, needs_shared, write_rows
 from support.hub_server import hub_server
-from support.runs import flags
+from support.runs import deepspeed_command, flags
+from support.runs import run as run_command
 
 from open_r1_video import evaluate
 from open_r1_video.data.formats.files import read_lines
@@ -86,6 +87,39 @@ def test_mvbench_is_the_mean_over_its_tasks_and_an_empty_reply_is_wrong(model, t
     )
     lines = {line["id"]: line for line in read_lines(tmp_path / "out/mvbench/predictions.jsonl")}
     assert lines["action_count/3"]["video"] == str(tmp_path / "data/mvbench/perception/videos/1.mp4")
+
+
+def judge(right):
+    """A server with these ratings for pairs of candidate and reference, and 1 for any other. Above 2 is correct."""
+
+    def reply(body):
+        case = json.loads(body["messages"][-1]["content"])
+        said, reference = case["candidate"], case["references"][0]
+        rating = next((right[pair] for pair in right if pair[0] == said and pair[1] in reference), 1)
+        return "no verdict" if rating is None else json.dumps({"correct": rating > 2, "rating": rating})
+
+    return chat_server(reply)
+
+
+def test_tempcompass_takes_rules_first_and_a_caption_must_give_the_right_option_alone(model, tmp_path):
+    with judge({("It crawls", "slow"): 5, ("It races", "fast"): 5, ("It races", "slow"): 3}) as server:
+        [result] = model.run("tempcompass", judge_api_base=server.url).values()
+    assert scores(result, "config") == {"multi-choice": 1, "yes_no": 1, "caption_matching": 3 / 4, "captioning": 1 / 2}
+    assert result["score"] == (1 + 1 + 3 / 4 + 1 / 2) / 4
+    assert scores(result, "config_and_dim")["caption_matching/order"] == 2 / 3
+    judged = [json.loads(body["messages"][-1]["content"])["candidate"] for body in server.bodies[1:]]
+    assert sorted(judged) == ["It crawls"] * 3 + ["It races"] * 2
+    assert not any("How fast?" in text_of(body) for body in model.bodies)
+
+
+def test_activitynetqa_is_the_judges_share_and_mean_rating_and_a_failure_is_shown(model):
+    with judge({("outside", "outdoor"): 5, ("in a park", "outdoor"): 3}) as server:
+        [result] = model.run("activitynetqa", judge_api_base=server.url).values()
+    assert (result["score"], result["judge_rating"], result["note"]) == (2 / 4, (5 + 3 + 1 + 0) / 4, "")
+    assert scores(result, "type") == {"3": 1, "6": 0}
+    with judge({("outside", "outdoor"): None}) as server:
+        [result] = model.run("activitynetqa", output="failing", judge_api_base=server.url).values()
+    assert (result["judge_failures"], result["note"]) == (1, "the judge failed on some rows")
 
 
 def test_longvideobench_interleaves_its_subtitles_and_guesses_no_letter(model):
@@ -214,6 +248,7 @@ def test_a_trained_model_is_asked_as_its_base_is_unless_its_own_prompt_is_wanted
     [
         (["videome"], {}, "videome is unknown; the names are videomme"),
         (["mvbench", "MVBench"], {}, "twice"),
+        (["activitynetqa"], {}, "is scored by a judge"),
         (["mvbench"], {"field_map": "question=q"}, "--field_map is for data files"),
         (["mvbench=/no/such/folder"], {}, "is not a folder"),
         (["nextgqa"], {}, r"NExT-GQA's rows \(split test\) are not in .* not on the Hub"),
@@ -247,6 +282,16 @@ def test_a_local_models_subtitles_count_towards_the_prompts_limit(hub, tiny, tmp
     assert text.index("first") < text.index("third") < text.index("Which?")
     shorter, text = prompts(max_prompt_length=max(lengths) - 1)
     assert (len(shorter), max(shorter) < max(lengths), "first" in text) == (3, True, True)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_two_ranks_fetch_each_file_once_and_share_the_rows(model, hub, tmp_path):
+    argv = flags(api_base=model.url, benchmark_dir=tmp_path / "data", output_dir=tmp_path / "out")
+    command = [*deepspeed_command(2), ROOT / "src/open_r1_video/evaluate.py", *argv, "--benchmark=videomme,vsibench"]
+    run_command(command, {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "hf", "HF_TOKEN": None})
+    assert (len(hub.requests), len(model.bodies)) == (4 + 4, 4 + 13)
+    assert json.loads((tmp_path / "out/summary.json").read_text())["benchmarks"]["videomme"]["score"] == 2 / 4
 
 
 @pytest.mark.parametrize(

@@ -82,15 +82,23 @@ class EvaluateConfig(GradingSettings, Decoding, TeacherContextConfig, PromptConf
 
     def _check_data(self) -> None:
         if self.benchmark:
-            parse_benchmarks(listed(self.benchmark))
+            names = parse_benchmarks(listed(self.benchmark))
+            judged = [name for name in names if BENCHMARKS[name].needs_judge]
+            if judged and not self.judge_api_base and not self.submission:
+                hint = "; tempcompass_mc does without" if judged[0] == "tempcompass" else ""
+                raise UserError(f"{judged[0]} is scored by a judge, which --judge_api_base names{hint}")
+            if self.score_func or self.judge_rows != EvaluateConfig.judge_rows:
+                raise UserError("--score_func and --judge_rows are for data files. A benchmark has its own rule")
             if used := [each.name for each in fields(DataConfig) if getattr(self, each.name) != each.default]:
                 raise UserError(f"--{used[0]} is for data files. --benchmark finds its own, or takes NAME=FOLDER")
         elif not self.jsonl_path and not self.mixture:
             raise UserError("--jsonl_path is required, or --mixture or --benchmark")
         elif self.benchmark_dir:
             raise UserError("--benchmark_dir needs --benchmark")
-        if self.submission and (self.compare or self.teacher_gap or self.num_repeats > 1):
-            raise UserError("--compare, --teacher_gap and --num_repeats need answers, and a submission has none")
+        if self.submission and (self.compare or self.teacher_gap or self.score_func or self.num_repeats > 1):
+            raise UserError(
+                "--compare, --teacher_gap, --score_func and --num_repeats need answers; a submission has none"
+            )
 
     def _check_server(self, address: str) -> None:
         if not address.startswith(("http://", "https://")):

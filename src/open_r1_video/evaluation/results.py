@@ -23,7 +23,7 @@ from open_r1_video.evaluation.statistics import Line, Lines, describe_accuracy, 
 from open_r1_video.runs.files import CONFIG_FILE
 from open_r1_video.tasks import grading
 from open_r1_video.tasks.choice import chosen_option
-from open_r1_video.tasks.replies import after_thought, final_answer, is_unfinished
+from open_r1_video.tasks.replies import final_answer, finished_reply
 
 SUBMISSION_FILE = "submission.json"
 
@@ -164,8 +164,7 @@ def _reply_shares(lines: Lines, data: SampleSet) -> Line:
 
 
 def _ungraded(line: Line, options: Mapping[str, str]) -> Line:
-    response = line["response"]
-    said = "" if is_unfinished(response, line["prompt_opened_thought"]) else final_answer(after_thought(response))
+    said = final_answer(finished_reply(line["response"], line["prompt_opened_thought"]))
     kept = {name: value for name, value in line.items() if name not in ("answer", "score", "task", "metrics")}
     return {**kept, "prediction": chosen_option(said, options) if options else said or None}
 
@@ -173,6 +172,4 @@ def _ungraded(line: Line, options: Mapping[str, str]) -> Line:
 def _about(sample: Sample) -> Line:
     """What a line of predictions says of its row, so that it can be read without the data."""
     about: Line = {"question": sample.problem.question, "video": sample.video.source if sample.video else None}
-    if sample.source:
-        about["source"] = sample.source
     return {**about, "groups": dict(sample.groups)} if isinstance(sample, BenchmarkSample) else about

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from open_r1_video.errors import RowError, UserError
-from open_r1_video.evaluation.benchmarks.entry import Benchmark, Fields, Part
+from open_r1_video.evaluation.benchmarks.entry import CAPTION, Benchmark, Fields, Part
 from open_r1_video.tasks.grounding import format_spans
 from open_r1_video.tasks.task import Problem, Span
 
@@ -89,11 +89,11 @@ MVBENCH = Benchmark(
 
 
 def _tempcompass(row: Fields) -> Problem:
-    """Its questions hold their options. A caption is right if a judge can answer `mc_question` from it."""
+    """Its questions hold their options."""
     if row["config"] == "yes_no":
         return Problem(row["answer"], problem_type="yes or no", question=row["question"])
     if row["config"] == "captioning":
-        return Problem(row["mc_answer"], problem_type="caption", question=row["question"])
+        return _labelled_choice(row["question"], row["mc_question"], row["mc_answer"])._replace(problem_type=CAPTION)
     return _labelled_choice(row["question"], row["question"], row["answer"])
 
 
@@ -106,10 +106,12 @@ TEMPCOMPASS = Benchmark(
     prompts={
         "multiple choice": "{question}\nPlease directly give the best option:",
         "yes or no": "{question}\nPlease answer yes or no:",
-        "caption": "{question}",
+        CAPTION: "{question}",
     },
     option_line="",
     parts=tuple(map(Part, ("multi-choice", "yes_no", "caption_matching", "captioning"))),
+    judge_rows="unread",
+    needs_judge=True,
     groups={"dim": "{dim}", "config": "{config}", "config_and_dim": "{config}/{dim}"},
     average_over=("config",),
 )
@@ -187,6 +189,8 @@ ACTIVITYNET_QA = Benchmark(
     id="{question_id}",
     videos=tuple(f"{folder}v_{{video_name}}.{end}" for folder in ("", "all_test/") for end in ("mp4", "mkv", "webm")),
     prompts={"free-form": "{question} Answer the question using a single word or phrase."},
+    judge_rows="all",
+    needs_judge=True,
     groups={"type": "{type}"},
 )
 
@@ -218,7 +222,7 @@ BENCHMARKS = {
     ),
     "mvbench": MVBENCH,
     "tempcompass": TEMPCOMPASS,
-    "tempcompass_mc": replace(TEMPCOMPASS, parts=TEMPCOMPASS.parts[:1]),
+    "tempcompass_mc": replace(TEMPCOMPASS, parts=TEMPCOMPASS.parts[:1], needs_judge=False),
     "longvideobench": LONGVIDEOBENCH,
     "longvideobench_no_subtitles": replace(LONGVIDEOBENCH, subtitles=""),
     "longvideobench_test": replace(LONGVIDEOBENCH, split="test", has_answers=False, groups={}),

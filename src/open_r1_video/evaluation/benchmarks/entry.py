@@ -10,6 +10,7 @@ from open_r1_video.evaluation.benchmarks.subtitles import Subtitles
 from open_r1_video.tasks.task import Problem
 
 Fields = Mapping[str, Any]  # a row as its file gives it, with the name of its `config`
+CAPTION = "caption"  # a problem type whose options belong to the row's `mc_question`, which only the judge sees
 
 
 class Part(NamedTuple):
@@ -40,6 +41,8 @@ class Benchmark:
     subtitle_offset: str = ""  # the field that says when the video starts, on the subtitles' clock
     interleaves_subtitles: bool = False  # between the frames, rather than before the question
 
+    judge_rows: str = ""  # which rows a judge scores, as for --judge_rows; empty for none
+    needs_judge: bool = False
     metric: str = "accuracy"  # the headline: the rows' scores, or one of their task's metrics
     groups: Mapping[str, str] = field(default_factory=dict)  # each breakdown's name, and a row's value for it
     average_over: tuple[str, ...] = ()  # breakdowns whose values count equally, outermost first; otherwise rows do

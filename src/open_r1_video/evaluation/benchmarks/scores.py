@@ -6,10 +6,11 @@ from statistics import fmean
 from open_r1_video.evaluation import statistics
 from open_r1_video.evaluation.benchmarks.entry import Benchmark
 from open_r1_video.evaluation.statistics import Line, Lines
+from open_r1_video.tasks.grading import summarize
 
 
 def score_benchmark(benchmark: Benchmark, lines: Lines) -> Line:
-    """The headline `score`, and the same metric for each value of each breakdown."""
+    """The headline `score`, the tasks' other metrics, and the score for each value of each breakdown."""
     breakdowns = {
         f"by_{name}": {
             value: {"score": _mean(benchmark, group, benchmark.average_over), "rows": len(statistics.row_scores(group))}
@@ -17,7 +18,8 @@ def score_benchmark(benchmark: Benchmark, lines: Lines) -> Line:
         }
         for name in benchmark.groups
     }
-    return {"metric": benchmark.metric, "score": _mean(benchmark, lines, benchmark.average_over), **breakdowns}
+    score = _mean(benchmark, lines, benchmark.average_over)
+    return {"metric": benchmark.metric, "score": score, **summarize(lines), **breakdowns}
 
 
 def _mean(benchmark: Benchmark, lines: Lines, levels: Sequence[str]) -> float:

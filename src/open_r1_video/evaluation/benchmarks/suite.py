@@ -29,6 +29,8 @@ def prepare(args: EvaluateConfig) -> list[tuple[str, Benchmark, SampleSet, Evalu
     settings = {name: _settings_for(name, args, len(folders) == 1) for name in folders}
     if args.compare and not any(each.compare for each in settings.values()):
         raise UserError(f"--compare {listed(args.compare)[0]} has no scores for {' or '.join(folders)}")
+    if args.judge_api_base and not any(BENCHMARKS[name].judge_rows for name in folders):
+        notify("Warning: --judge_api_base has no effect, as these benchmarks' rules have no judge.")
     make_folder(args)
     prepared = []
     with rank_zero_first():
@@ -95,6 +97,7 @@ def _result(summary: Line, limit: int | None) -> Line:
     doubts = {
         "a subset": summary["rows"] + summary["skipped"] == limit,
         "skipped rows are left out": summary["skipped"],
+        "the judge failed on some rows": summary.get("judge_failures"),
         "no answers: see submission.json": "submission" in summary,
     }
     counts = {name: summary[name] for name in ("rows", "skipped", "unanswered")}
