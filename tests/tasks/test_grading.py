@@ -55,6 +55,7 @@ OPTIONS = {"A": "A red car", "B": "Two dogs", "C": "Nothing moves", "D": "Two do
         "We see them early on.\nB. Two dogs",
         "What passes the gate is B. Two dogs. They run fast.",
         "The best fit for this clip is B. Both have collars.",
+        "It is not A. It is B.",
         "Option 2",
         "**Caption B**: they run.",
         "The answer is Option 2.",
@@ -156,6 +157,8 @@ def table(text):
     12 m² | 12 square meters ; 12 ; 12 m^2 | 12 m
     50% | 50 percent ; 50 ; 50\% | 50 dollars ; 0.5
     $5 | 5 dollars ; $5.00 ; 5 | €5 ; -$5
+    0 | None. ; zero ; nobody | one
+    1 | one ; There is one dog. | I see no one.
     twice | 2 ; two times | once
     Answer: 7 | 7 | 8
     Answer: B | B ; (b) | C

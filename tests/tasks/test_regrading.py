@@ -69,6 +69,13 @@ def test_a_row_that_was_skipped_stays_skipped_and_one_that_was_lost_is_wrong(tin
     assert "gone.mp4 does not exist" in read_lines(tmp_path / "run/skipped.jsonl")[0]["reason"]
 
 
+def test_repeats_are_regraded_and_compared_as_replies_to_the_same_row(tmp_path):
+    lines = [{"id": name, "repeat": repeat, "response": "AB"[name * repeat]} for repeat in (0, 1) for name in (0, 1)]
+    summary, scores = run(tmp_path, [CHOICE] * 2, lines)
+    assert (scores, summary["rows"], summary["repeats"]["accuracies"]) == ([0, 0, 0, 1], 2, [0, 0.5])
+    assert evaluate.main(["--compare", f"{tmp_path}/out", f"{tmp_path}/out"])["rows"] == 2
+
+
 def test_the_summary_has_groundings_metrics(tmp_path, capsys):
     rows = [{"video": "a.mp4", "question": "a door opens.", "answer": [10, 20]}] * 4
     summary, scores = run(tmp_path, rows, ["10 to 17", "15 - 20", "[10, 13]", "At the start."])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,8 @@ from open_r1_video.data.messages import M, Media
 from open_r1_video.errors import RowError
 from open_r1_video.old_paths import forward_names
 from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.tasks.task import Span
 from open_r1_video.tasks.timestamps import parse_timestamp
-
-Span = tuple[float, float]
 
 
 class Moment(NamedTuple):
@@ -34,7 +33,7 @@ class Context(Generic[M]):
     prebuilt: tuple[str | M, ...] = ()
 
 
-def read_moments(temporal_grounding: Mapping[str, Any] | None) -> list[Moment]:
+def read_moments(temporal_grounding: Mapping[str, object] | None) -> list[Moment]:
     """The described moments in time order. Those whose label is no time come last."""
     if not isinstance(temporal_grounding or {}, Mapping):
         raise RowError("`temporal_grounding` must map times to descriptions")
@@ -52,7 +51,7 @@ def read_moments(temporal_grounding: Mapping[str, Any] | None) -> list[Moment]:
     return sorted(moments, key=lambda moment: (moment.span or (math.inf, math.inf), moment.label))
 
 
-def extract_temporal_grounding_text(temporal_grounding: Mapping[str, Any] | None, limit: int | None = None) -> str:
+def extract_temporal_grounding_text(temporal_grounding: Mapping[str, object] | None, limit: int | None = None) -> str:
     """The described moments, or the earliest `limit` of them, as a numbered list in time order."""
     return list_moments(read_moments(temporal_grounding)[:limit])
 
@@ -61,7 +60,7 @@ def list_moments(moments: Sequence[Moment]) -> str:
     return "\n".join(f"{n}. [{moment.label}]: {moment.description}" for n, moment in enumerate(moments, 1))
 
 
-def key_spans(temporal_grounding: Mapping[str, Any] | None, config: TeacherContextConfig) -> tuple[Span, ...]:
+def key_spans(temporal_grounding: Mapping[str, object] | None, config: TeacherContextConfig) -> tuple[Span, ...]:
     return spans_of(read_moments(temporal_grounding), config)
 
 

@@ -3,7 +3,7 @@
 import itertools
 import re
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from open_r1_video.errors import RowError
@@ -15,18 +15,19 @@ _ROLES = {"human": "user", "user": "user", "gpt": "assistant", "assistant": "ass
 _BOILERPLATE = re.compile(r"Please think about this question as if you were a human pondering deeply", re.I)
 _MEDIA_MARK = re.compile(r"\A\s*<(?:video|image)>|<(?:video|image)>\s*\Z")
 _OPTIONS_HEADING = re.compile(r"\b(?:options|choices)\s*[:：]\Z", re.I)
-# For each layout, the mark of each option: at the start of lines, after a word such as "Caption", numbered after such a
-# word, within one line, and in lower case. "Sentence 1" and the like more often number what a question is about.
-_OPTION_MARKS = [
-    [re.compile(rf"{before}(?:[(（]{letter}[)）][.:]?|{letter}[.):．：、）])", re.M) for letter in letters]
-    for before, letters in (
-        (r"^[ \t]*+", string.ascii_uppercase),
-        (rf"\b(?i:{LABEL_WORDS}) ", string.ascii_uppercase),
-        (r"\b(?i:option|choice|caption) ", map(str, range(1, 27))),
-        (r"(?<![^\s？：；，。])", string.ascii_uppercase),
-        (r"^[ \t]*+", string.ascii_lowercase),
-    )
-]
+
+
+def _marks(before: str, labels: Iterable[object]) -> list[re.Pattern[str]]:
+    """The pattern of each option's label, in one layout."""
+    return [re.compile(rf"{before}(?:[(（]{label}[)）][.:]?|{label}[.):．：、）])", re.M) for label in labels]
+
+
+_AT_LINE_START = _marks(r"^[ \t]*+", string.ascii_uppercase)
+_WORDED = _marks(rf"\b(?i:{LABEL_WORDS}) ", string.ascii_uppercase)
+# Not "Sentence 1" and the like, which more often number what a question is about.
+_NUMBERED = _marks(r"\b(?i:option|choice|caption) ", range(1, 27))
+_WITHIN_A_LINE = _marks(r"(?<![^\s？：；，。])", string.ascii_uppercase)
+_LOWER_CASE = _marks(r"^[ \t]*+", string.ascii_lowercase)
 
 
 class Exchange(NamedTuple):
@@ -50,7 +51,8 @@ def clean_question(text: str, *, keep_marks: bool = False) -> str:
 def extract_question_and_options(text: str) -> tuple[str, dict[str, str]]:
     """Return the question and `{letter: option}`. Options run A, B, ..., a line each or on one line."""
     text = clean_question(text)
-    for patterns in _OPTION_MARKS:
+    worded = (_WORDED, _NUMBERED) if " A" in text or " 1" in text else ()  # they are slow to search for
+    for patterns in (_AT_LINE_START, *worded, _WITHIN_A_LINE, _LOWER_CASE):
         marks: list[re.Match[str]] = []
         for pattern in patterns:
             if not (mark := pattern.search(text, marks[-1].end() if marks else 0)):
@@ -70,7 +72,7 @@ def complete_answer(answer: str, options: Mapping[str, str]) -> str:
     return f"{letter}. {options[letter]}" if letter in options else answer
 
 
-def read_turns(turns: Any, name: str = "conversations") -> list[tuple[str, Any]]:
+def read_turns(turns: object, name: str = "conversations") -> list[tuple[str, Any]]:
     """Each turn's role, and its text or list of content items."""
     if not isinstance(turns, list | tuple):
         raise RowError(f"`{name}` must be a list of turns")
@@ -90,21 +92,21 @@ def read_turns(turns: Any, name: str = "conversations") -> list[tuple[str, Any]]
     return said
 
 
-def first_exchange(conversations: Sequence[Mapping[str, Any]] | None) -> Exchange:
+def first_exchange(conversations: Sequence[Mapping[str, object]] | None) -> Exchange:
     said = [turn for turn in read_turns(conversations or ()) if isinstance(turn[1], str)]
     return Exchange(
         *(next((text for who, text in said if who == role), "") for role in ("system", "user", "assistant"))
     )
 
 
-def extract_answer_from_conversation(conversations: Sequence[Mapping[str, Any]] | None) -> tuple[str, str | None]:
+def extract_answer_from_conversation(conversations: Sequence[Mapping[str, object]] | None) -> tuple[str, str | None]:
     """Return the text in `<answer>` ("" if there is none) and the option letter that it names, if any."""
     exchange = first_exchange(conversations)
     answer = split_reply(exchange.reply).answer
     return answer, option_letter(answer, extract_question_and_options(exchange.question)[1])
 
 
-def extract_reasoning_from_conversation(conversations: Sequence[Mapping[str, Any]] | None) -> str:
+def extract_reasoning_from_conversation(conversations: Sequence[Mapping[str, object]] | None) -> str:
     """Return the text in `<think>`, or ""."""
     return split_reply(first_exchange(conversations).reply).reasoning
 

@@ -17,9 +17,7 @@ from transformers import (
 from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import UserError, one_line
-from open_r1_video.rewards.multi_tag_format import completion_text
-
-Conversation = str | list[dict[str, Any]]  # text or chat messages, as TRL passes them
+from open_r1_video.rewards.multi_tag_format import Conversation, completion_text
 
 
 class RewardModel:
@@ -56,8 +54,8 @@ class RewardModel:
         return [self.model(**self._inputs(*pair)).logits.item() for pair in zip(prompts, completions, strict=True)]
 
     def _inputs(self, prompt: Conversation, completion: Conversation) -> BatchEncoding:
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        turns = [{"role": turn["role"], "content": completion_text([turn])} for turn in turns]
+        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        turns = [{"role": turn["role"], "content": completion_text([turn])} for turn in given]
         turns.append({"role": "assistant", "content": completion_text(completion)})
         if self.tokenizer.chat_template:
             inputs = self.tokenizer.apply_chat_template(turns, return_dict=True, return_tensors="pt")

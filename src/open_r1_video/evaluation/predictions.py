@@ -1,5 +1,8 @@
 """Files of predictions, ours or another tool's."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Collection
 from pathlib import Path
 
 from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip, UniqueIds
@@ -16,8 +19,8 @@ _OPENED = "prompt_opened_thought"
 
 
 def read_predictions(place: str, needed: str) -> list[Line]:
-    """From a file or a run's folder. Repeated ids are numbered as the data's are."""
-    path, unique, lines = _file_of(place), UniqueIds(), []
+    """From a file or a run's folder. Within each `repeat`, ids that recur are numbered as the data's are."""
+    path, unique, lines = _file_of(place), defaultdict[int | None, UniqueIds](UniqueIds), []
     for row in read_rows(path):
         if not isinstance(row.value, dict):
             raise UserError(
@@ -33,7 +36,9 @@ def read_predictions(place: str, needed: str) -> list[Line]:
                 raise UserError(f"{path}, line {row.line}: the score {line['score']!r} is not a number") from None
         elif isinstance(line[needed], list | dict):
             raise UserError(f"{path}, line {row.line}: `{needed}` must be text")
-        lines.append({**line, "id": unique(line["id"])})
+        if (repeat := _repeat(line.pop("repeat", None), f"{path}, line {row.line}")) is not None:
+            line["repeat"] = repeat
+        lines.append({**line, "id": unique[repeat](line["id"])})
     return lines
 
 
@@ -43,34 +48,45 @@ def regrade(place: str, data: SampleSet, is_subset: bool, opened_thought: bool |
     A row without a prediction is unanswered, as leaving it out would raise the accuracy. One that the evaluation behind
     these predictions could not ask stays skipped.
     """
-    given = {str(line["id"]): line for line in read_predictions(place, "response")}
-    ids, skipped = [str(sample.origin.id) for sample in data.samples], _skipped_beside(_file_of(place))
-    missing = [name for name in ids if name not in given and name not in skipped]
-    unknown = sorted(given.keys() - set(ids))
-    if given.keys().isdisjoint(ids):
-        example = f", such as {unknown[0]!r}," if unknown else ""
-        raise UserError(f"no id in {place}{example} is among the data's, such as {ids[0]!r}")
-    if missing:
-        notify(f"Warning: {len(missing)} rows, such as {missing[0]}, have no prediction and count as unanswered.")
-    if unknown and not is_subset:
-        notify(f"Warning: {len(unknown)} predictions, such as {unknown[0]}, match no usable row.")
+    lines = read_predictions(place, "response")
+    given = {(line.get("repeat"), str(line["id"])): line for line in lines}
+    skipped = _skipped_beside(_file_of(place))
+    repeats = list(dict.fromkeys(repeat for repeat, _ in given))
+    if len(repeats) > 1 and None in repeats:
+        raise UserError(f"some lines of {place} have a `repeat`, and some do not")
+    _check_ids(given.keys(), [str(sample.origin.id) for sample in data.samples], skipped, place, is_subset)
 
     is_stated = opened_thought is not None
     if opened_thought is None:
-        opened_thought = _prompt_opened_thought(
-            [line for line in given.values() if _flag(line, _OPENED) is None], place
-        )
+        opened_thought = _prompt_opened_thought([line for line in lines if _flag(line, _OPENED) is None], place)
     results: list[Line | Skip] = []
-    for name, sample in zip(ids, data.samples, strict=True):
-        if name in skipped and name not in given:
+    for repeat, sample in itertools.product(repeats, data.samples):
+        line = given.get((repeat, name := str(sample.origin.id)), {})
+        if not line and name in skipped:
             results.append(Skip(sample.origin, skipped[name]))
             continue
-        line = given.get(name, {})
         recorded = None if is_stated else _flag(line, _OPENED)
         opened = opened_thought if recorded is None else recorded
         result = result_of(sample, _response(line), bool(_flag(line, "truncated")), opened)
-        results.append({**result, "forced": bool(_flag(line, "forced"))})
+        results.append(
+            result | {"forced": bool(_flag(line, "forced"))} | ({"repeat": repeat} if len(repeats) > 1 else {})
+        )
     return results
+
+
+def _check_ids(
+    given: Collection[tuple[int | None, str]], ids: list[str], skipped: Collection[str], place: str, is_subset: bool
+) -> None:
+    """`given` has each line's repeat and id."""
+    names, repeats = {name for _, name in given}, {repeat for repeat, _ in given}
+    unknown = sorted(names - set(ids))
+    if names.isdisjoint(ids):
+        example = f", such as {unknown[0]!r}," if unknown else ""
+        raise UserError(f"no id in {place}{example} is among the data's, such as {ids[0]!r}")
+    if missing := [name for name in ids if name not in skipped and any((each, name) not in given for each in repeats)]:
+        notify(f"Warning: {len(missing)} rows, such as {missing[0]}, have no prediction and count as unanswered.")
+    if unknown and not is_subset:
+        notify(f"Warning: {len(unknown)} predictions, such as {unknown[0]}, match no usable row.")
 
 
 def _prompt_opened_thought(lines: list[Line], place: str) -> bool:
@@ -113,3 +129,12 @@ def _response(line: Line) -> str:
 def _flag(line: Line, name: str) -> bool | None:
     """A spreadsheet writes TRUE and FALSE as text."""
     return {"true": True, "false": False}.get(str(line.get(name)).strip().lower())
+
+
+def _repeat(value: object, where: str) -> int | None:
+    """Which of a row's sampled replies a line is."""
+    if value is None:
+        return None
+    if not (digits := str(value).strip().removesuffix(".0")).isdecimal():
+        raise UserError(f"{where}: `repeat` must be a whole number, not {value!r}")
+    return int(digits)

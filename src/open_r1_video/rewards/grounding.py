@@ -3,7 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from open_r1_video.rewards.rows import Conversation, Prompts, attempts
+from open_r1_video.rewards.multi_tag_format import Conversation
+from open_r1_video.rewards.rows import Prompts, attempts
 from open_r1_video.rewards.rules import with_opening_tag
 from open_r1_video.tasks.grading import task_of
 from open_r1_video.tasks.grounding import (

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from open_r1_video.errors import UserError, notify
-from open_r1_video.rewards.rows import Conversation, Prompts, attempts
+from open_r1_video.rewards.multi_tag_format import Conversation
+from open_r1_video.rewards.rows import Prompts, attempts
 from open_r1_video.tasks.grader import Grader
 from open_r1_video.tasks.task import JUDGE
 

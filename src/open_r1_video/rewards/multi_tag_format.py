@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+Conversation = str | Sequence[Mapping[str, Any]]  # text or chat messages, as TRL passes them
 REWARD_NAME, REWARD_TYPE = "multi_tag_format", "batch"  # EasyR1 reads these
 METRICS = ("format_score", "cot_count", "re_edit_count", "re_edit_content_length")
 _TAG = re.compile(r"<(/?)(CoT|Re_edit)>")
@@ -77,17 +78,17 @@ class RuleBasedFormatRewardManager:
         return _Blocks(text).passes
 
 
-def completion_text(completion: Any) -> str:
+def completion_text(completion: Conversation) -> str:
     """TRL gives a string, or for a conversation a list with the assistant's message."""
     content = completion if isinstance(completion, str) else completion[-1]["content"]
     return content if isinstance(content, str) else "".join(item.get("text") or "" for item in content)
 
 
 def multi_tag_format_reward(
-    prompts: Any = None,
-    completions: Sequence[Any] = (),
+    prompts: object = None,
+    completions: Sequence[Conversation] = (),
     log_metric: Callable[[str, float], None] | None = None,
-    **row_fields: Any,
+    **row_fields: object,
 ) -> list[float]:
     found = [score_format(completion_text(completion)) for completion in completions]
     if log_metric:
@@ -97,14 +98,14 @@ def multi_tag_format_reward(
 
 
 def compute_score(
-    data_source: Any, solution_str: str, ground_truth: Any, extra_info: Any = None, **settings: Any
+    data_source: object, solution_str: str, ground_truth: object, extra_info: object = None, **settings: object
 ) -> dict[str, float]:
     """verl's entry point."""
     found = score_format(solution_str)
     return {"score": found["format_score"], **found}
 
 
-def compute_score_batch(reward_inputs: Sequence[Mapping[str, Any]], **settings: Any) -> list[dict[str, float]]:
+def compute_score_batch(reward_inputs: Sequence[Mapping[str, Any]], **settings: object) -> list[dict[str, float]]:
     """EasyR1's entry point."""
     return [
         {"overall": found["format_score"], **found}

@@ -10,12 +10,11 @@ from open_r1_video.data.formats.answers import GROUNDING, reference_texts
 from open_r1_video.data.formats.options import read_options, readings
 from open_r1_video.data.formats.spans import read_spans, spans_as_answer
 from open_r1_video.data.text import extract_question_and_options, first_exchange
-from open_r1_video.rewards.multi_tag_format import completion_text
+from open_r1_video.rewards.multi_tag_format import Conversation, completion_text
 from open_r1_video.tasks.grounding import format_spans
 from open_r1_video.tasks.replies import is_thinking, split_reply
 from open_r1_video.tasks.task import Problem
 
-Conversation = str | Sequence[Mapping[str, Any]]  # text or chat messages, as TRL passes them
 Prompts = Sequence[Conversation] | None
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from open_r1_video.data.context import read_moments
-from open_r1_video.rewards.multi_tag_format import completion_text
-from open_r1_video.rewards.rows import Conversation, Prompts, attempts, row_at
+from open_r1_video.rewards.multi_tag_format import Conversation, completion_text
+from open_r1_video.rewards.rows import Prompts, attempts, row_at
 from open_r1_video.tasks.grader import Grader
 from open_r1_video.tasks.replies import split_reply
 from open_r1_video.tasks.task import Span

@@ -36,6 +36,8 @@ _MENTION = re.compile(
 )
 # "10" is not quoted in "-10" or "10.5", nor "ab" in "ab+".
 _STARTS_A_WORD, _ENDS_A_WORD = r"(?<![a-z0-9])(?!(?<=[-−.])\d)", r"(?![a-z0-9+#]|\.\d)"
+# The full stop of "B. Two dogs" ends no sentence.
+_SENTENCE_END = re.compile(r"(?<=[a-z)][.!?])\s+|(?<=[A-Z]\.)\s+(?=(?:It|So|Thus|Therefore)\b)|\n|。")
 _GOES_ON = re.compile(r"\s*+(?:\W|\Z|because\b|since\b|as\b|which\b|is\b|or\b|and\b)|[^\x00-\x7f]")
 
 
@@ -172,7 +174,7 @@ def _alone(text: str, options: Mapping[str, str], announced: bool) -> str | None
 def _only_mention(said: str, plain: str, options: Mapping[str, str]) -> str | None:
     """The one option that the reply marks or quotes, in sentences that neither deny nor ask."""
     found: dict[str, bool] = {}
-    for sentence in re.split(r"(?<=[a-z)][.!?])\s+|\n|。", said):
+    for sentence in _SENTENCE_END.split(said):
         bare = _DECORATION.sub("", sentence)
         letters = {*map("".join, _MENTION.findall(sentence)), *_CONCLUDED.findall(bare)} & options.keys()
         words = normalize(bare)

@@ -25,7 +25,7 @@ _LARGE = r"(?:thousand|million|billion)\b"
 _WHOLE = (
     rf"(?:(?:{_BELOW_1000}|a) {_LARGE}(?:,? {_BELOW_1000} {_LARGE}){{0,2}}(?: (?:and )?{_BELOW_1000})?|{_BELOW_1000})"
 )
-_IN_WORDS = re.compile(rf"(?<![\w-])({_WHOLE})(?: point((?: (?:{_DIGIT})\b){{1,9}})|( and a half\b))?")
+_IN_WORDS = re.compile(rf"(?<![\w-])(?<!\bno )({_WHOLE})(?: point((?: (?:{_DIGIT})\b){{1,9}})|( and a half\b))?")
 _SCALED = re.compile(rf"(?<![\w.,])(\d{{1,9}}(?:\.\d{{1,9}})?) ({'|'.join(_SCALES)})\b")
 _IDIOM = re.compile(rf"\b(?:{'|'.join(_IDIOMS)})\b")
 
@@ -46,7 +46,9 @@ def tidy_digits(text: str) -> str:
 
 def in_digits(text: str) -> str:
     """As `tidy_digits`, and "minus twenty-one" becomes "-21"."""
-    text = _IDIOM.sub(lambda match: _IDIOMS[match[0]], text.casefold())
+    if re.fullmatch(r"(?:none|nobody|no one)\W*", text := text.casefold()):
+        return "0"
+    text = _IDIOM.sub(lambda match: _IDIOMS[match[0]], text)
     return tidy_digits(_IN_WORDS.sub(_spelled_out, text))
 
 
