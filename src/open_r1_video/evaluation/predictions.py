@@ -1,5 +1,6 @@
 """Files of predictions, ours or another tool's."""
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Collection
@@ -135,6 +136,7 @@ def _repeat(value: object, where: str) -> int | None:
     """Which of a row's sampled replies a line is."""
     if value is None:
         return None
-    if not (digits := str(value).strip().removesuffix(".0")).isdecimal():
-        raise UserError(f"{where}: `repeat` must be a whole number, not {value!r}")
-    return int(digits)
+    with contextlib.suppress(ValueError):
+        if (number := float(str(value))).is_integer():
+            return int(number)
+    raise UserError(f"{where}: `repeat` must be a whole number, not {value!r}")

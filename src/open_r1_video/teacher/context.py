@@ -24,11 +24,11 @@ class TeacherContext:
         self.other_model = other_model  # a teacher that differs from the student even without context
 
     @classmethod
-    def of(cls, settings: DistillationSettings, num_generations: int) -> "TeacherContext":
+    def of(cls, settings: DistillationSettings, num_generations: int, has_score_func: bool = False) -> "TeacherContext":
         siblings = settings.sibling_context if num_generations > 1 else "never"
         own = settings.context_sections or []
         sections = [
-            *row_sections(settings.group(TeacherContextConfig), siblings),
+            *row_sections(settings.group(TeacherContextConfig), siblings, has_score_func),
             *map(_load_section, own if isinstance(own, list | tuple) else [own]),
             *([Feedback(settings.feedback_func)] if settings.feedback_func else []),
         ]

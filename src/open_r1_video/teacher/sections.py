@@ -119,15 +119,15 @@ class Reasoning(ContextSection):
     )
     shrinks = (Shrink(40, _shorter_text),)
 
-    def __init__(self, siblings: str = "never") -> None:
-        self.siblings = siblings
+    def __init__(self, siblings: str = "never", has_score_func: bool = False) -> None:
+        self.siblings, self.has_score_func = siblings, has_score_func  # with one, a row needs no answer to be scored
 
     def from_row(self, sample: Sample) -> Content:
         return sample.context.reasoning
 
     def may_have_hindsight(self, sample: Sample) -> bool:
         wanted = self.siblings == "always" or (self.siblings == "missing" and not sample.context.reasoning)
-        return wanted and bool(sample.answer)
+        return wanted and (bool(sample.answer) or self.has_score_func)
 
     def from_rollouts(self, rollout: "Rollout", group: Sequence["Rollout"]) -> Content:
         right = next((sibling for sibling in group if sibling.reply.is_right), None)
@@ -179,9 +179,11 @@ class Feedback(ContextSection):
         return {}
 
 
-def row_sections(config: TeacherContextConfig, siblings: str = "never") -> list[ContextSection]:
+def row_sections(
+    config: TeacherContextConfig, siblings: str = "never", has_score_func: bool = False
+) -> list[ContextSection]:
     """The sections that come from a row's annotations, in the order of the prompt."""
-    return [KeyFrames(config), Answer(), KeyMoments(), Reasoning(siblings), Prebuilt()]
+    return [KeyFrames(config), Answer(), KeyMoments(), Reasoning(siblings, has_score_func), Prebuilt()]
 
 
 def render_annotations(sample: Sample) -> list[str | Media]:
