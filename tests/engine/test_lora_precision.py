@@ -7,12 +7,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, PeftModel, get_peft_model
+from support import replay
 from support.clips import r2_row
 from support.runs import make_trainer, saved_weights
 from transformers import AutoModelForImageTextToText
 
 from open_r1_video.engine.weights import STUDENT
-from open_r1_video.models.merging import Factors, merge, merge_adapter, round_stochastically
+from open_r1_video.models.merging import Factors, LowRankLinear, merge, merge_adapter, round_stochastically
 
 SMALL, LARGE = 3e-5, 3e-2  # LoRA's B after 30 steps of 2e-6, and after a long run at a high rate
 
@@ -98,3 +99,14 @@ def test_stochastic_rounding_picks_a_neighbour_and_is_right_on_average(value, dt
     spacing = torch.finfo(dtype).eps * max(abs(value), torch.finfo(dtype).tiny)
     assert low == high or torch.nextafter(low, high) == high
     assert abs(rounded.double().mean().item() - value) <= 0.02 * spacing
+
+
+def test_the_low_rank_term_can_be_captured_and_replayed():
+    torch.manual_seed(0)
+    layer, inputs, outputs = LowRankLinear(torch.nn.Linear(8, 6)), torch.zeros(3, 1, 8), torch.zeros(3, 1, 6)
+    layer.factors = Factors(torch.randn(2, 8), torch.randn(6, 2))
+    with torch.no_grad():
+        again = replay.capture(lambda: outputs.copy_(layer(inputs)))
+        inputs.normal_()
+        again()
+        torch.testing.assert_close(outputs, inputs @ merge(layer.weight, layer.factors, "").weight.T + layer.bias)

@@ -132,6 +132,13 @@ class Footprint:
         return self.width * ((total - trained) * self.model_is_master + trained * (not shares_trained))
 
     @property
+    def loading(self) -> float:
+        """One tensor arrives before the one that it replaces is freed. ZeRO-3 also clones what it gathers."""
+        if self.stage == 3:
+            return 2 * self.width * self.sizes.largest
+        return self.width * min(self.sizes.largest, self.sizes.trained) if self.stored_copies else 0
+
+    @property
     def teachers_output_layer(self) -> float:
         """The loss needs it after the rest of the rollout copy is released."""
         is_own = self.teacher in ("ema", "frozen") and not self.args.use_peft
@@ -167,8 +174,7 @@ def phases(
             "rollout copy": copy,
             "features and scores": held,
             "cache": cache,
-            # While the copy is loaded, ZeRO-3 holds one gathered tensor and its clone.
-            "activations": max(activations, 2 * sizes.largest * own.width * (own.stage == 3)),
+            "activations": max(activations, own.loading),
         }
 
     def decoding(rows: int, prompt: int) -> tuple[float, float]:

@@ -74,9 +74,10 @@ class Replica:
     def release(self, *, frozen_too: bool) -> None:
         """Give up the weights that train, which the next `load` would replace anyway, and if asked the rest."""
         for target, source in self._links:
-            if source.requires_grad or frozen_too:
-                if not source.requires_grad:
-                    zero.separate_shard(source)
+            if source.requires_grad:
+                target.data = target.new_empty(0)
+            elif frozen_too and target.numel():
+                zero.separate_shard(source)
                 target.data = target.new_empty(0)
         if frozen_too:
             self._frozen_loaded = False

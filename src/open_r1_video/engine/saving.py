@@ -15,6 +15,7 @@ from open_r1_video.errors import notify
 from open_r1_video.runs.files import write_config
 
 _LOSS_WORTH_A_NOTE = 0.02
+_LOW_RATE = 3e-5
 
 
 def save_model(folder: Path, weights: Weights, processor: ProcessorMixin, args: RunConfig, checkpoint: bool) -> None:
@@ -51,10 +52,11 @@ def _merged_state(replica: Replica, adapter_folder: Path, args: RunConfig) -> di
         state[name] = merged.weight.cpu()
         size, lost_to_nearest, lost = size + merged.size, lost_to_nearest + merged.lost_to_nearest, lost + merged.lost
     if lost_to_nearest > _LOSS_WORTH_A_NOTE * size:
+        advice = " A --learning_rate near 1e-4 suits LoRA." if args.learning_rate < _LOW_RATE else ""
         notify(
             f"LoRA's update is small beside {str(replica.dtype).removeprefix('torch.')}'s spacing: a plain merge would "
             f"round away {lost_to_nearest / size:.0%} of it. The saved model is rounded stochastically, which keeps "
             f"{1 - lost / size:.0%} and adds some noise. For the exact update, load {adapter_folder} without merging, "
-            "or merge it in float32. A --learning_rate near 1e-4 suits LoRA."
+            f"or merge it in float32.{advice}"
         )
     return state
