@@ -1,10 +1,12 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
 # Before torch loads: tests run two at a time, on models too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every command that a test starts would compile the package
 # No test may reach a developer's SwanLab account.
 for name in [name for name in os.environ if name.startswith("SWANLAB_")]:
     del os.environ[name]
@@ -37,6 +39,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
         elif item.get_closest_marker("gpu"):
             raise pytest.UsageError(f"{item.nodeid} must be in tests/gpu, where `-m gpu` looks")
+
+
+def pytest_collection_finish():
+    """Trainer collects garbage before each run, and walking the libraries' objects takes as long as a tiny run."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

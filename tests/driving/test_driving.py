@@ -282,7 +282,7 @@ def test_two_ranks_give_one_processs_result(tiny, media, tmp_path):
         for name, design, lora in choices
     }
     resumed = {"model": tiny(), "media": media, "stop_at": 1, "save_strategy": "steps", "save_steps": 1}
-    launch({folder: {**case, **resumed, "smooth": True} for folder, case in cases.items()}, tmp_path)
+    launch({folder: {**case, **resumed, "smooth": True} for folder, case in cases.items()})
     for folder, case in cases.items():
         with smooth_adaptors():
             alone = train(tiny(), uneven_scenes(), media, folder / "alone", **{**case, **SEQUENTIAL, "deepspeed": None})

@@ -250,7 +250,7 @@ def test_two_ranks_that_draw_ahead_and_recompute_less_give_one_processs_result(t
     cases = {
         tmp_path / f"layers-{n}": {**common, "recompute_layers": n, "deepspeed": engine("zero3")} for n in ("1", "auto")
     }
-    launch(cases, tmp_path)
+    launch(cases)
     train(tiny(), uneven_rows(), media, tmp_path / "alone", **SEQUENTIAL, **settings).save_model()
     for folder in cases:
         assert_same_weights(saved_weights(folder), saved_weights(tmp_path / "alone"), 2e-5)

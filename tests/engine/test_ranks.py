@@ -64,7 +64,7 @@ def check_combinations(tiny, media, tmp_path, name, combinations, ranks=2, timeo
         case = {"model": tiny(family, settings.pop("tied")), "media": media, "teacher_ema_rate": 0.3, **settings}
         cases[tmp_path / "-".join(map(str, [family, *values]))] = {**case, "include_temporal_video": True}
     several = {"deepspeed": engine(name), "per_device_train_batch_size": 1}
-    launch({output: {**case, **several} for output, case in cases.items()}, tmp_path, ranks, timeout)
+    launch({output: {**case, **several} for output, case in cases.items()}, ranks, timeout)
     for output, case in cases.items():
         run_case(f"{output}-alone", **case)
         assert_same_run(output, f"{output}-alone", case["model"])
@@ -120,7 +120,7 @@ def test_resuming_clipping_bf16_and_a_spoilt_step(tiny, media, tmp_path, name):
         "bf16": {**ADAM, "bf16": True, "learning_rate": 2e-6, "teacher_ema_rate": 0.5, "save_strategy": "epoch"},
         "bf16 lora": {**ADAM, "bf16": True, "use_peft": True, "freeze_vision": False},
     }
-    launch({tmp_path / label: {**common, **case} for label, case in cases.items()}, tmp_path)
+    launch({tmp_path / label: {**common, **case} for label, case in cases.items()})
 
     for end in ("", " lora", " frozen"):
         assert_same_run(tmp_path / f"resumed{end}", tmp_path / f"whole{end}", common["model"], 0)
@@ -153,7 +153,7 @@ def test_objectives_siblings_and_evaluation_on_two_ranks(tiny, media, tmp_path, 
         "evaluated": {"divergence_method": "top_k_sampled", "teacher": "ema", "eval_jsonl_path": held_out},
     }
     common = {"model": tiny(), "media": media, "learning_rate": 0.1, "save_strategy": "steps"}
-    launch({tmp_path / label: {**common, **case, "deepspeed": engine(name)} for label, case in cases.items()}, tmp_path)
+    launch({tmp_path / label: {**common, **case, "deepspeed": engine(name)} for label, case in cases.items()})
     for label, case in cases.items():
         run_case(tmp_path / f"{label} alone", **common, **case)
         assert_same_run(tmp_path / label, tmp_path / f"{label} alone", tiny())
@@ -173,7 +173,7 @@ def test_grpo_and_sft_on_two_ranks_equal_one_process_and_resume(tiny, media, tmp
     }
     common = {"model": tiny(tied=False), "media": media, "per_device_train_batch_size": 1}
     broken = {"deepspeed": engine(name), "save_strategy": "steps", "save_steps": 1, "stop_at": 1}
-    launch({tmp_path / label: {**common, **case, **broken} for label, case in cases.items()}, tmp_path)
+    launch({tmp_path / label: {**common, **case, **broken} for label, case in cases.items()})
     for label, case in cases.items():
         run_case(tmp_path / f"{label} alone", **common, **case)
         assert_same_run(tmp_path / label, tmp_path / f"{label} alone", common["model"])
@@ -185,6 +185,6 @@ def test_offload_gives_one_processs_result(tiny, media, tmp_path):
     # A large epsilon, or Adam would turn the rounding noise in a zero gradient into a full step.
     case = {"model": tiny(), "media": media, "teacher": "ema", **ADAM, "adam_epsilon": 1e-4, "save_strategy": "steps"}
     offloaded = {**case, "deepspeed": engine("zero3_offload"), "save_steps": 1, "stop_at": 1}
-    launch({tmp_path / "offload": offloaded}, tmp_path, timeout=1400)
+    launch({tmp_path / "offload": offloaded}, timeout=1400)
     run_case(tmp_path / "alone", **case)
     assert_same_run(tmp_path / "offload", tmp_path / "alone", tiny())

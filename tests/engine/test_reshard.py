@@ -88,7 +88,7 @@ def resized(tiny, media, tmp_path_factory):
     (stored / "zero3/model.safetensors").unlink()
     released = {"command": "sdpo", "folder": stored, "output_dir": "zero3", "resume_from_checkpoint": "auto"}
     launches = legs(folder, CASES, (2, 3), model=tiny(), media=media)
-    launch_in_turn([*launches, (1, [test_stored.runs.ZERO3 | released])], folder)
+    launch_in_turn([*launches, (1, [test_stored.runs.ZERO3 | released])])
     return folder
 
 
@@ -151,7 +151,7 @@ def test_more_methods_up_and_down_and_between_stages(tiny, media, tmp_path):
     one_group = small_groups | {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}}
     launches[0][1].append({**launches[0][1][3], "output": tmp_path / "refused"})
     launches[2][1].append({**launches[2][1][3], "output": tmp_path / "refused", "deepspeed": one_group})
-    launch_in_turn(launches, tmp_path)
+    launch_in_turn(launches)
 
     for label in (cases | in_bf16).keys() - {"aligned"}:  # DeepSpeed's accessors misread round_robin_gradients
         assert_resumed_exactly(tmp_path / label, [1, 2])

@@ -71,7 +71,7 @@ def test_two_ranks_that_stop_and_resume_give_one_processs_result(checkpoint, med
         tmp_path / f"{at}-{name}-{family}": {"model": checkpoint(family), "deepspeed": engine(name), **common, **own}
         for at, (name, family, own) in enumerate(chosen)
     }
-    launch({output: case | broken for output, case in cases.items()}, tmp_path)
+    launch({output: case | broken for output, case in cases.items()})
     for output, case in cases.items():
         alone = f"{output}-alone"
         run_case(alone, **case | {"deepspeed": None})

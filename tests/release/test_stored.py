@@ -11,6 +11,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
+from support.forked import on_ranks
 from transformers import TrainingArguments
 
 from release import interface, runs
@@ -100,7 +101,10 @@ def test_a_checkpoint_resumes_and_ends_where_the_unbroken_run_did(name, stored, 
 
 @pytest.mark.slow
 def test_a_zero3_checkpoint_resumes_on_two_ranks(stored, tmp_path):
-    assert_resumes(runs.run_on_two_ranks, "sdpo", "zero3", stored, tmp_path)
+    def start(*arguments, **settings):
+        on_ranks(2, functools.partial(runs.run, *arguments, **settings))
+
+    assert_resumes(start, "sdpo", "zero3", stored, tmp_path)
 
 
 @pytest.mark.parametrize("name", runs.TRAINING)

@@ -1,4 +1,4 @@
-"""Many short runs in one launch of several ranks, as starting the ranks costs more than a run."""
+"""Short runs on several ranks, with rows that give the ranks unequal work."""
 
 import contextlib
 import json
@@ -15,7 +15,8 @@ from open_r1_video.engine import zero
 from open_r1_video.errors import UserError
 from support.clips import ROOT, r2_row, unlike_rows
 from support.driving import smooth_adaptors, uneven_scenes
-from support.runs import StopAt, deepspeed_command, make_trainer, run
+from support.forked import on_ranks
+from support.runs import StopAt, make_trainer
 
 SEQUENTIAL = {"train_sampling_strategy": "sequential", "rows_per_step": 4, "log_rollouts": 8}
 
@@ -32,15 +33,14 @@ def engine(name):
     return None if name == "ddp" else str(ROOT / f"ds_configs/{name}.json")
 
 
-def launch(cases, folder, ranks=2, timeout=500):
+def as_plain(settings):
+    """With paths as text, as a command line would give them."""
+    return json.loads(json.dumps(settings, default=str))
+
+
+def launch(cases, ranks=2, timeout=500):
     """`cases` maps an output folder to the keyword arguments of `run_case`, and `smooth` for `smooth_adaptors`."""
-    file = Path(folder, "cases.json")
-    file.write_text(json.dumps({str(output): case for output, case in cases.items()}, default=str))
-    run(
-        [*deepspeed_command(ranks), "--module", "support.ranks", file],
-        {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/src"},
-        timeout=timeout,
-    )
+    on_ranks(ranks, run_cases, as_plain({str(output): case for output, case in cases.items()}), timeout=timeout)
 
 
 class Poison(TrainerCallback):
@@ -85,8 +85,8 @@ def run_case(output, model, media, stop_at=None, poison=False, then=None, **sett
         Path(output, "facts.json").write_text(json.dumps(facts))
 
 
-if __name__ == "__main__":
-    for output, case in json.loads(Path(sys.argv[-1]).read_text()).items():
+def run_cases(cases):
+    for output, case in cases.items():
         try:
             with smooth_adaptors() if case.pop("smooth", False) else contextlib.nullcontext():
                 run_case(output, **case)

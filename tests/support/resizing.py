@@ -1,10 +1,6 @@
-"""Launches on changing numbers of ranks. One process imports the libraries, and forks every launch's ranks."""
+"""Launches on changing numbers of ranks."""
 
 import json
-import multiprocessing
-import os
-import sys
-from multiprocessing.connection import wait
 from pathlib import Path
 from unittest import mock
 
@@ -14,15 +10,16 @@ from transformers import TrainerCallback
 
 from open_r1_video.engine import zero
 from open_r1_video.errors import UserError
-from support.clips import ROOT, unlike_rows
-from support.runs import StopAt, free_port, make_trainer, run
+from support.clips import unlike_rows
+from support.forked import on_ranks
+from support.ranks import as_plain
+from support.runs import StopAt, make_trainer
 
 
-def launch_in_turn(launches, folder):
+def launch_in_turn(launches):
     """Each launch is a number of ranks, and a list of the keyword arguments of `leg` or, with a `command`, of that."""
-    file = Path(folder, "launches.json")
-    file.write_text(json.dumps(launches, default=str))
-    run([sys.executable, "-m", "support.resizing", file], {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/src"}, timeout=800)
+    for ranks, cases in as_plain(launches):
+        on_ranks(ranks, run_legs, cases)
 
 
 class Snapshots(TrainerCallback):
@@ -70,27 +67,6 @@ def leg(output, model, media, stop_at=None, **settings):
         Path(output, "facts.json").write_text(json.dumps(facts))
 
 
-def one_rank(rank, ranks, port, cases):
-    sizes = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_PORT": port}
-    os.environ.update({name: str(value) for name, value in sizes.items()}, MASTER_ADDR="127.0.0.1")
+def run_legs(cases):
     for case in cases:
         (released.run if "command" in case else leg)(**case)
-
-
-if __name__ == "__main__":
-    zero.keep_to_cpu()
-    import deepspeed  # noqa: F401
-
-    fork = multiprocessing.get_context("fork")
-    for ranks, cases in json.loads(Path(sys.argv[1]).read_text()):
-        port = free_port()
-        running = [fork.Process(target=one_rank, args=(rank, ranks, port, cases)) for rank in range(ranks)]
-        for process in running:
-            process.start()
-        while running:
-            wait([process.sentinel for process in running])
-            if any(process.exitcode for process in running):
-                for process in running:
-                    process.kill()
-                sys.exit(f"the launch on {ranks} ranks failed")
-            running = [process for process in running if process.exitcode is None]
