@@ -17,6 +17,8 @@ from open_r1_video import cli
 from open_r1_video.check_data import CheckConfig
 from open_r1_video.driving.commands import PredictConfig
 from open_r1_video.driving.config import DrivingConfig
+from open_r1_video.engine import command as training
+from open_r1_video.engine import resuming
 from open_r1_video.errors import UserError
 from open_r1_video.evaluation.config import EvaluateFlags
 from open_r1_video.trainer import GRPOConfig, SFTConfig
@@ -84,6 +86,8 @@ def parse(checkout, monkeypatch):
             found = real(*arguments)
             if name == "parse_args" and arguments[1:]:  # drive.py, choosing its subcommand
                 return found
+            if sys._getframe(1).f_globals["__name__"].endswith("given_settings"):  # flags first, and then the file
+                return found
             raise Parsed
 
         monkeypatch.setattr(owner, name, stopping)
@@ -104,6 +108,8 @@ def parse(checkout, monkeypatch):
 
     for name in ("parse_settings", "parse_arguments"):
         stop_after(cli, name)
+    stop_after(training, "given_settings")
+    monkeypatch.setattr(resuming, "named_checkpoint", lambda requested: None)
     stop_after(argparse.ArgumentParser, "parse_args")
     monkeypatch.setattr(cli, "run", lambda command: command())
     monkeypatch.chdir(checkout)

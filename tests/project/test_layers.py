@@ -1,10 +1,20 @@
-"""Imports point one way, as docs/code.md lists the packages."""
+"""Imports point one way, as docs/code.md lists the packages, and each layer keeps to its job."""
 
 import ast
 import graphlib
+import importlib
 import re
+import sys
 
+import pytest
 from support.clips import ROOT
+from support.runs import run
+from transformers import Trainer
+
+from open_r1_video import old_paths
+from open_r1_video.driving.trainer import DrivingTrainer
+from open_r1_video.engine.trainer import VideoTrainer
+from open_r1_video.trainer import GRPOTrainer, SDPOTrainer, SFTTrainer
 
 PACKAGE = ROOT / "src/open_r1_video"
 MODULES = {
@@ -42,3 +52,32 @@ def test_imports_point_down_the_manuals_table():
 
 def test_imports_form_no_cycle():
     assert set(graphlib.TopologicalSorter(GRAPH).static_order()) == set(MODULES)
+
+
+@pytest.mark.parametrize("package", ["settings", "tasks", "rewards"])
+def test_plain_packages_import_neither_torch_nor_transformers(package):
+    modules = [f"open_r1_video.{name}" for name in MODULES if name.partition(".")[0] == package]
+    code = f"import sys, {', '.join(modules)}; print(sorted({{'torch', 'transformers'}} & sys.modules.keys()))"
+    assert run([sys.executable, "-c", code]).stdout == "[]\n"
+
+
+def test_nothing_below_the_engine_takes_training_arguments():
+    below = [module for module in MODULES if depth(module) > depth("engine") and module != "cli"]  # cli sorts the help
+    assert [module for module in below if re.search("TrainingArguments|RunConfig", MODULES[module].read_text())] == []
+
+
+def test_one_class_extends_trainer_and_the_methods_extend_it_directly():
+    assert [kind for kind in Trainer.__subclasses__() if kind.__module__.startswith("open_r1_video")] == [VideoTrainer]
+    assert {kind.__bases__ for kind in (SDPOTrainer, GRPOTrainer, SFTTrainer, DrivingTrainer)} == {(VideoTrainer,)}
+    assert not re.search("SDPO|GRPO|SFT|[Dd]riving", MODULES["engine.trainer"].read_text())
+
+
+@pytest.mark.parametrize("path", [*old_paths.MOVED, *old_paths.SPLIT])
+def test_an_old_path_leads_to_modules_that_exist(path):
+    module = importlib.import_module(f"open_r1_video.{path}")
+    if path in old_paths.MOVED:
+        assert module is importlib.import_module(f"open_r1_video.{old_paths.MOVED[path]}")
+    for place in old_paths.SPLIT.get(path, ()):
+        name, _, target = place.rpartition("=")
+        assert target.partition(":")[0] in MODULES
+        assert not name or getattr(module, name)

@@ -76,5 +76,14 @@ def for_each_token(
     return torch.tensor([value for own in lists for value in own], dtype=torch.float32, device=device)
 
 
+def loss_weights(rollouts: Sequence[Rollout], reduction: str, device: torch.device) -> torch.Tensor:
+    """`[tokens]`, for a mean over tokens, or with `sequence` over each completion first. Divide by `loss_count`."""
+    return for_each_token(rollouts, [1.0 if reduction == "token" else 1 / len(r.completion) for r in rollouts], device)
+
+
+def loss_count(rollouts: Sequence[Rollout], reduction: str) -> int:
+    return count_tokens(rollouts) if reduction == "token" else len(rollouts)
+
+
 def _plain(words: str) -> str:
     return " ".join(words.casefold().split())

@@ -29,7 +29,7 @@ from open_r1_video.engine.rewards import (
 from open_r1_video.engine.run_data import GivenRows, run_data
 from open_r1_video.engine.trainer import Optimizers, Prepared, VideoTrainer
 from open_r1_video.errors import UserError, require_at_least
-from open_r1_video.generation.rollout import Rollout, count_tokens, for_each_token
+from open_r1_video.generation.rollout import Rollout, for_each_token, loss_count, loss_weights
 from open_r1_video.losses.chunked import Loss
 from open_r1_video.losses.policy import PolicyInputs, policy_term
 from open_r1_video.losses.terms import Scores
@@ -116,16 +116,13 @@ class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
             MicroBatch(part, [outcomes[rollout.key] for rollout in part], reference, teacher)
             for part, reference, teacher in zip(parts, references, teachers, strict=True)
         ]
-        return Prepared(
-            batches, count_tokens(rollouts) if self.args.loss_reduction == "token" else len(rollouts), logged
-        )
+        return Prepared(batches, loss_count(rollouts, self.args.loss_reduction), logged)
 
     def micro_batch_loss(self, batch: MicroBatch) -> Loss:
         args, rollouts = self.args, batch.rollouts
         advantage = for_each_token(rollouts, [outcome.advantage for outcome in batch.outcomes], args.device)
         sampled_log_p = for_each_token(rollouts, [each.log_probs or math.nan for each in batch.outcomes], args.device)
-        shares = [1.0 if args.loss_reduction == "token" else 1 / len(rollout.completion) for rollout in rollouts]
-        weight = for_each_token(rollouts, shares, args.device)
+        weight = loss_weights(rollouts, args.loss_reduction, args.device)
 
         inputs = PolicyInputs(advantage, sampled_log_p, batch.reference_log_p)
         terms = [policy_term(inputs, args.group(PolicySettings), weight)]

@@ -16,7 +16,7 @@ from open_r1_video.engine.run_data import GivenRows, run_data
 from open_r1_video.engine.step import Step
 from open_r1_video.engine.trainer import Prepared, VideoTrainer
 from open_r1_video.errors import require_one_of
-from open_r1_video.generation.rollout import Rollout, count_tokens, for_each_token
+from open_r1_video.generation.rollout import Rollout, loss_count, loss_weights
 from open_r1_video.losses.chunked import Loss
 from open_r1_video.losses.terms import Scores
 from open_r1_video.models.example_builder import Example
@@ -75,12 +75,11 @@ class SDPOTrainer(VideoTrainer[SDPOConfig, MicroBatch]):
         batches = [
             MicroBatch(part, self.teacher.score(part, cache)) for part in self.step.split(rollouts, micro_batches)
         ]
-        return Prepared(batches, count_tokens(rollouts) if self.args.loss_reduction == "token" else len(rollouts))
+        return Prepared(batches, loss_count(rollouts, self.args.loss_reduction))
 
     def micro_batch_loss(self, batch: MicroBatch) -> Loss:
         # The student reads them again, with gradient, and moves towards the teacher at every token.
-        shares = [1.0 if self.args.loss_reduction == "token" else 1 / len(each.completion) for each in batch.rollouts]
-        weight = for_each_token(batch.rollouts, shares, self.args.device)
+        weight = loss_weights(batch.rollouts, self.args.loss_reduction, self.args.device)
         divergence = self.teacher.divergence(batch.rollouts, batch.teacher_scores, weight)
         return self.step.student_loss(batch.rollouts, [divergence])
 
