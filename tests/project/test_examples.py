@@ -59,7 +59,7 @@ def test_the_section_shrinks_to_fit(tiny, media, tmp_path):
 def method_flags(model, folder, **settings):
     rows = write_rows(folder / "rows.jsonl", ROWS)
     own = {"model_name_or_path": model, "jsonl_path": rows, "num_generations": 2, "rows_per_step": 2}
-    return flags(**SFT_SETTINGS | own | settings)
+    return flags(**SFT_SETTINGS | own | settings, train_sampling_strategy="sequential")
 
 
 def run_method(words, replies):

@@ -114,7 +114,7 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
             check_best_metric(args, held_out)
         self.grader = Grader(args.group(GradingSettings), args.output_dir)
         if self.grader.judge and held_out is None and not self.judges_rollouts:
-            raise UserError("--judge_api_base does nothing without held-out rows or GRPO's judge reward")
+            raise UserError("--judge_api_base does nothing without held-out rows or a judge reward")
         for note in (*args.notes, *(f"Warning: {warning}" for warning in rows.warnings)):
             notify(note)
 
