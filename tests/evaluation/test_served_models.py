@@ -90,6 +90,15 @@ def test_sampling_is_sent_with_a_seed_for_each_repeat_and_vllms_own_defaults_are
     ]
 
 
+def test_saved_repeats_are_compared_and_regraded_as_their_rows_mean(server, tmp_path):
+    server.reply = lambda body: "AB"[len(server.bodies) > 1]
+    assert server.evaluate("--temperature=1", "--num_repeats=4")["accuracy"] == 3 / 4
+    regraded = flags(jsonl_path=tmp_path / "rows.jsonl", predictions=tmp_path / "out", output_dir=tmp_path / "again")
+    summary = evaluate.main([*regraded, f"--compare={tmp_path}/out"])
+    assert (summary["accuracy"], summary["repeats"]["accuracies"]) == (3 / 4, [0, 1, 1, 1])
+    assert [summary["comparison"][name] for name in ("difference", "rows", "unpaired")] == [0, 1, 0]
+
+
 def test_another_model_under_the_same_name_is_asked_again_or_the_doubt_is_named(server, capsys):
     server.models = [{"id": "served", "root": "org/base", "created": 1}]
     server.evaluate()
