@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from support.clips import ROOT, r2_row, write_rows
 from support.driving import scene_row
-from support.runs import metrics, rollouts, run, train
+from support.runs import metrics, rollouts, run, scripted_replies, train
 
 from open_r1_video import cli
 from open_r1_video.check_data import CheckConfig
@@ -157,7 +157,7 @@ def test_the_chinese_page_has_the_readmes_steps():
 
 def test_each_python_example_has_a_test_below():
     counts = {page: len(blocks(page, "python")) for page in PAGES if blocks(page, "python")}
-    assert counts == {"docs/driving.md": 1, "docs/rewards.md": 1, "docs/sdpo.md": 2}
+    assert counts == {"docs/driving.md": 1, "docs/rewards.md": 1, "docs/sdpo.md": 2, "docs/tasks.md": 1}
 
 
 def test_the_trainers_example(tiny, media, tmp_path, monkeypatch):
@@ -180,6 +180,16 @@ def test_the_reward_example(tiny, media, tmp_path):
     (tmp_path / "mine.py").write_text(blocks("docs/rewards.md", "python")[0])
     train(tiny(), [r2_row(0)], media, tmp_path / "run", method="grpo", reward_funcs=[f"{tmp_path}/mine.py:brevity"])
     assert metrics(tmp_path / "run")[0]["rewards/brevity"] < 0
+
+
+def test_the_score_example(tiny, media, tmp_path):
+    (tmp_path / "checks.py").write_text(blocks("docs/tasks.md", "python")[0])
+    row = {"video": "short.mp4", "question": "Describe it.", "keywords": ["cat", "mat"]}
+    settings = {"score_func": f"{tmp_path}/checks.py:keywords", "num_generations": 2, "sibling_context": "missing"}
+    with scripted_replies(["A cat on a mat<|im_end|>", "A cat<|im_end|>"]):
+        train(tiny(), [row], media, tmp_path / "run", **settings)
+    assert metrics(tmp_path / "run")[0]["rollout_keyword_recall"] == 0.75
+    assert "A cat on a mat" in rollouts(tmp_path / "run")[1]["teacher_prompt"]
 
 
 def test_the_driving_example(tiny, media, tmp_path, monkeypatch):

@@ -167,7 +167,7 @@ class RowReader:
         _add_annotations(sample, question, named)
 
         asked, shown_answer = question.text, sample.answer
-        if sample.spans or (sample.options and WORDED_LABEL.search(asked)):
+        if sample.spans or (sample.options and "options" not in named and WORDED_LABEL.search(asked)):
             problem = sample.problem
             task = task_of(problem)
             # A conversation has its own instructions.

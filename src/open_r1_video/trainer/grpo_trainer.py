@@ -83,7 +83,11 @@ class GRPOConfig(PolicySettings, RewardSettings, DistillationSettings, RunConfig
 
     def teacher_context(self) -> TeacherContext | None:
         settings = self.group(DistillationSettings)
-        return TeacherContext.of(settings, self.num_generations) if self.distillation_weight else None
+        return (
+            TeacherContext.of(settings, self.num_generations, bool(self.score_func))
+            if self.distillation_weight
+            else None
+        )
 
 
 class MicroBatch(NamedTuple):

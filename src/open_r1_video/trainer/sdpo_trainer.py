@@ -55,7 +55,7 @@ class SDPOConfig(DistillationSettings, RunConfig):
         return self.teacher_headlines()
 
     def teacher_context(self) -> TeacherContext:
-        return TeacherContext.of(self.group(DistillationSettings), self.num_generations)
+        return TeacherContext.of(self.group(DistillationSettings), self.num_generations, bool(self.score_func))
 
 
 class MicroBatch(NamedTuple):
