@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from torch import nn
+from transformers import PreTrainedModel
 
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.samples import Sample
@@ -64,7 +64,7 @@ def problems_by_id(samples: Sequence[Sample]) -> dict[str, Problem]:
 
 
 def answer_all(
-    model: nn.Module,
+    model: PreTrainedModel,
     builder: ExampleBuilder,
     samples: Sequence[Sample],
     batch_size: int,
@@ -88,7 +88,7 @@ def answer_all(
 
 
 def _answer_batch(
-    model: nn.Module,
+    model: PreTrainedModel,
     builder: ExampleBuilder,
     pairs: list[tuple[Example, Sample]],
     force: bool,
@@ -102,11 +102,7 @@ def _answer_batch(
     prompts = [Tokens.of(example.teacher, model, family) for example, _ in pairs]
     draws = [rollout_draws(decoding.seed, repeat, s.origin.number, 0, limit) for _, s in pairs if decoding.is_sampled]
     is_plain = not prompts or decoding == Decoding(seed=decoding.seed)
-    choose = (
-        None
-        if is_plain
-        else LogitsFilter(decoding, [prompt.ids for prompt in prompts], next(model.parameters()).device)
-    )
+    choose = None if is_plain else LogitsFilter(decoding, [prompt.ids for prompt in prompts], model.device)
     completions = roll_out(
         model,
         family,
