@@ -97,7 +97,7 @@ def parse_settings(kind: type, argv: Sequence[str] | None, description: str | No
     actions: dict[str, argparse.Action] = {}
     groups: list[argparse._ArgumentGroup] = []
     other = getattr(kind, "other_flags", None)
-    kinds = [kind, other] if other else [kind]
+    kinds: list[Any] = [kind, other] if other else [kind]
     # A field that we define again is a new object, so it stays among our own flags, which come first.
     inherited = {each.name for each in set(dataclasses.fields(kind)) & set(dataclasses.fields(TrainingArguments))}
     parser = Parser(kinds, description=description, allow_abbrev=False, formatter_class=argparse.HelpFormatter)
