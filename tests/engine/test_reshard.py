@@ -150,7 +150,7 @@ def test_more_methods_up_and_down_and_between_stages(tiny, media, tmp_path):
         own += more
     one_group = small_groups | {"optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}}}
     launches[0][1].append({**launches[0][1][3], "output": tmp_path / "refused"})
-    launches[2][1].append({**launches[2][1][3], "output": tmp_path / "refused", "deepspeed": one_group})
+    launches[0][1].append({**launches[0][1][3], "output": tmp_path / "refused", "deepspeed": one_group})
     launch_in_turn(launches)
 
     for label in (cases | in_bf16).keys() - {"aligned"}:  # DeepSpeed's accessors misread round_robin_gradients
@@ -162,4 +162,4 @@ def test_more_methods_up_and_down_and_between_stages(tiny, media, tmp_path):
     assert_resumed_exactly(tmp_path / "best", [1])
     first, last = (torch.load(tmp_path / f"best/stopped-{step}.pt") for step in (1, 3))
     torch.testing.assert_close(last, first, atol=0, rtol=0)
-    assert "other groups of parameters" in (tmp_path / "refused/refusal.txt").read_text()
+    assert "this run has a DeepSpeed config's own AdamW" in (tmp_path / "refused/refusal.txt").read_text()

@@ -91,8 +91,13 @@ def from_any_ranks(stage: int | None) -> Iterator[None]:
 
     def load_checkpoint(engine: Engine, load_dir: str, **options: object) -> tuple[str | None, State | None]:
         folder = Path(load_dir, Path(load_dir, "latest").read_text(encoding="utf-8").strip())
-        saved_stage = 2 if any(folder.glob("mp_rank_*_model_states.pt")) else 3
-        ranks = len(_files(folder, "optim"))
+        config, ranks = _read(_files(folder, "model")[0])["ds_config"], len(_files(folder, "optim"))
+        saved_stage = int(config["zero_optimization"]["stage"])
+        if _optimizer_name(config) != _optimizer_name(engine.config):
+            raise UserError(
+                f"{load_dir} was saved with {_optimizer_name(config)}, and this run has "
+                f"{_optimizer_name(engine.config)}. Resume with a --deepspeed that agrees with the first"
+            )
         if (saved_stage, ranks) == (stage, dist.get_world_size()):
             return plain(engine, load_dir, **options)
         notify(f"Resharding {load_dir} from ZeRO-{saved_stage} on {ranks} to ZeRO-{stage} on {dist.get_world_size()}.")
@@ -109,12 +114,7 @@ def from_any_ranks(stage: int | None) -> Iterator[None]:
 @torch.no_grad()
 def load(engine: Engine, folder: Path) -> None:
     """All that `engine.load_checkpoint` restores, from a checkpoint's `global_stepN` folder. All ranks must call it."""
-    from deepspeed.checkpoint.utils import torch_load_mmap
-
-    models, optimizers = (
-        [torch_load_mmap(file, map_location="cpu", weights_only=False) for file in _files(folder, kind)]
-        for kind in ("model", "optim")
-    )
+    models, optimizers = ([_read(file) for file in _files(folder, kind)] for kind in ("model", "optim"))
     common, optimizer, is_stage_3 = models[0], engine.optimizer, engine.zero_optimization_partition_weights()
     saved = [
         _Shard(file["optimizer_state_dict"], common["param_shapes"], rank, len(optimizers))
@@ -149,6 +149,22 @@ def _files(folder: Path, kind: str) -> list[Path]:
     return sorted(files, key=lambda file: int(re.findall(r"rank_(\d+)", file.name)[0]))
 
 
+def _read(file: Path) -> State:
+    """Mapped, so that only the parts that are used come from the disk. DeepSpeed pickles objects of its own."""
+    from deepspeed.checkpoint.utils import torch_load_mmap
+
+    return torch_load_mmap(file, map_location="cpu", weights_only=False)
+
+
+def _optimizer_name(config: State) -> str:
+    """One that a config names has a single group of parameters, and states of its own kind."""
+    return (
+        f"a DeepSpeed config's own {config['optimizer']['type']}"
+        if config.get("optimizer")
+        else "the optimizer of --optim"
+    )
+
+
 def _obstacle(saved: _Shard, own: _Shard, configs: Sequence[State]) -> str:
     """Why the saved shards do not determine this rank's, or nothing."""
     for section in map(zero.read_config, configs):
@@ -159,7 +175,7 @@ def _obstacle(saved: _Shard, own: _Shard, configs: Sequence[State]) -> str:
     if differing := sorted(name for name in was | now if was.get(name) != now.get(name)):
         return f"other weights train now, such as {differing[0]}"
     if len(saved.optimizer["param_groups"]) != len(own.optimizer["param_groups"]):
-        return "its optimizer has other groups of parameters (a DeepSpeed config that names an optimizer has only one)"
+        return "its optimizer has other groups of parameters"
     for key, value in saved.optimizer["state"].get(0, {}).items():
         if isinstance(value, Tensor) and value.shape not in ((), (saved.size(0),)):
             return f"its optimizer's {key} is not one number for each weight"
