@@ -132,12 +132,13 @@ def test_longvideobench_interleaves_its_subtitles_and_guesses_no_letter(model):
     assert model.prompt("I cannot tell").startswith("[frame][frame][frame]last\n[frame]Which?")
 
 
-def test_vsibench_is_the_mean_of_eight_tasks_with_the_directions_as_one(model):
+def test_vsibench_is_the_mean_of_eight_tasks_with_the_directions_as_one(model, tmp_path):
     results = model.run("vsibench", "vsibench_debiased")
     counting, direction = (0.6 + 0.1) / 2, (1 + 0 + 0) / 3
     assert results["vsibench"]["score"] == approx((counting + 0.9 + 0 + 1 + direction + 1 + 0 + 1) / 8)
     assert scores(results["vsibench"], "task")["object_rel_direction"] == approx(direction)
     assert results["vsibench_debiased"]["score"] == approx((counting + 0.9) / 2)
+    assert read_lines(tmp_path / "out/vsibench/predictions.jsonl")[0]["id"] == "50"
     assert model.prompt("90").endswith("video.\nWhich? «90»\nPlease answer the question using a single word or phrase.")
 
 
@@ -220,6 +221,10 @@ def test_a_users_own_copy_is_used_and_what_it_lacks_is_said(model, hub, clip, tm
     [result] = model.run("videomme").values()
     assert (result["rows"], result["skipped"], result["note"], hub.requests) == (3, 1, "skipped rows are left out", [])
     assert "data/cc.mp4 does not exist" in (tmp_path / "out/videomme/skipped.jsonl").read_text()
+    model.run("videomme_subtitles")
+    assert hub.requests == [("subtitle.zip", 0)]
+    model.run("videomme")
+    assert hub.requests == []
 
 
 def test_changed_subtitles_are_asked_again_and_broken_ones_cost_their_row(model, tmp_path):

@@ -128,7 +128,7 @@ def vsibench(clip):
     choices += [("object_rel_direction_medium", "A", "B"), ("object_rel_direction_hard", "A", "B")]
     choices += [("object_rel_distance", "A", "A"), ("route_planning", "A", "C"), ("obj_appearance_order", "A", "A.")]
     rows = [
-        {"id": at, "dataset": "scannet", "scene_name": "scene0", "question_type": kind, "question": asks(reply)}
+        {"id": 50 - at, "dataset": "scannet", "scene_name": "scene0", "question_type": kind, "question": asks(reply)}
         | {"options": OPTIONS if truth == "A" else None, "ground_truth": truth}
         for at, (kind, truth, reply) in enumerate(numbers + choices)
     ]

@@ -124,7 +124,7 @@ def summarize(lines: Lines, data: SampleSet, args: EvaluateConfig) -> Line:
     for caveat in grading.caveats(metrics, len(lines)):
         notify(f"Warning: {caveat}")
     print(", ".join(f"{summary[name]:.1%} {name}" for name in ("unanswered", "truncated", "forced")))
-    origins = summary["by_source"] or summary["by_file"]
+    origins = {} if args.benchmark else summary["by_source"] or summary["by_file"]
     for groups in (groups for groups in (origins, summary["by_category"]) if len(groups) > 1):
         print(*(f"  {name}: {describe_accuracy(group)}" for name, group in groups.items()), sep="\n")
     if "weighted_accuracy" in summary:

@@ -31,10 +31,9 @@ class LocalCopy:
     def work(self) -> Path:
         return self.folder / WORK_FOLDER
 
-    @property
-    def media_marker(self) -> Path:
-        """It exists if the media were fetched by us, and are no copy of the user's own."""
-        return self.work / "media"
+    def has_fetched(self, kind: str) -> bool:
+        """Whether this kind of media came from `fetch_media`, and is no copy of the user's own."""
+        return (self.work / kind).exists()
 
     def has(self, paths: Paths) -> bool:
         return any((self.folder / path).exists() for path in paths)
@@ -46,11 +45,11 @@ class LocalCopy:
                 if not self.has([file.path]):
                     move(fetch(file, self.work), self.folder / file.path)
 
-    def fetch_media(self, wanted: Sequence[Paths], may_hold: Callable[[str], bool]) -> None:
+    def fetch_media(self, kind: str, wanted: Sequence[Paths], may_hold: Callable[[str], bool]) -> None:
         """Fetch what is missing: loose files, then the archives whose names pass `may_hold`, until nothing is."""
         files = self.hub_files
         with self._writing():
-            self.media_marker.touch()
+            (self.work / kind).touch()
             missing = [paths for paths in wanted if not self.has(paths)]
             loose = dict.fromkeys(filter(None, (next((p for p in paths if p in files), None) for paths in missing)))
             missing = [paths for paths in missing if not loose.keys() & paths]

@@ -155,7 +155,7 @@ VSIBENCH = Benchmark(
     "VSI-Bench",
     "nyu-visionx/VSI-Bench",
     _vsibench,
-    id="{number}",
+    id="{id}",
     videos=("{dataset}/{scene_name}.mp4",),
     prompts={
         "multiple choice": f"These are frames of a video.\n{{question}}\nOptions:\n{{options}}\n{_LETTER_DIRECTLY}",
@@ -177,7 +177,7 @@ CHARADES_STA = Benchmark(
     "Charades-STA",
     "lmms-eval/charades_sta",
     _charades_sta,
-    id="{number}",
+    id="{id}",
     videos=("Charades_v1_480/{video}",),
     metric="miou",
 )

@@ -22,7 +22,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Benchmark:
-    """Names in braces stand for a row's fields, and for `number`, which counts a part's rows from 0."""
+    """Names in braces stand for a row's fields. `number` counts a part's rows from 0, and is also `id`'s default."""
 
     title: str
     repo: str  # empty if it is not on the Hub

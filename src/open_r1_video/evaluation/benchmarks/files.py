@@ -46,12 +46,12 @@ def find_tables(benchmark: Benchmark, copy: LocalCopy) -> dict[str, list[Path]]:
     return {part: [copy.folder / path for path in paths] for part, paths in found.items()}
 
 
-def find_media(copy: LocalCopy, wanted: Sequence[Paths], every: Sequence[Paths], *, subtitles: bool = False) -> None:
+def find_media(copy: LocalCopy, wanted: Sequence[Paths], every: Sequence[Paths], kind: str = "videos") -> None:
     """Fetch those that are missing. `every` has the other rows' too, and tells whether the user brought a copy."""
     if not copy.repo or all(map(copy.has, wanted)):
         return
     has_some = any(map(copy.has, every))
-    if has_some and not copy.media_marker.exists():  # a few lost videos must not cost a download of all
+    if has_some and not copy.has_fetched(kind):  # a few lost videos must not cost a download of all
         return
     try:
         copy.hub_files  # noqa: B018
@@ -60,7 +60,7 @@ def find_media(copy: LocalCopy, wanted: Sequence[Paths], every: Sequence[Paths],
             raise UserError(f"{copy.folder} lacks {wanted[0][0]} and the like, and {error}") from error
         notify(f"Warning: {error}. Going on with the files in {copy.folder}.")
         return
-    copy.fetch_media(wanted, lambda archive: ("subtitle" in archive.lower()) == subtitles)
+    copy.fetch_media(kind, wanted, lambda archive: ("subtitle" in archive.lower()) == (kind == "subtitles"))
 
 
 def _lacking(benchmark: Benchmark, copy: LocalCopy, found: dict[str, list[str]]) -> str:

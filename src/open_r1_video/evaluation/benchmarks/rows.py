@@ -41,7 +41,7 @@ def load_benchmark(name: str, benchmark: Benchmark, copy: LocalCopy, args: Evalu
         find_media(copy, [each.videos for each in questions], [each.videos for each in others])
         if benchmark.subtitles:
             files = [[each.subtitles] for each in others]
-            find_media(copy, [[each.subtitles] for each in questions], files, subtitles=True)
+            find_media(copy, [[each.subtitles] for each in questions], files, "subtitles")
             if not any(map(copy.has, files)):
                 raise UserError(f"{copy.folder} has no subtitles for {name}, such as {files[0][0]}")
 
@@ -69,7 +69,7 @@ def _read(benchmark: Benchmark, copy: LocalCopy) -> Iterator[_Question | Skip]:
         for number, row in enumerate(row for file in tables[part.name] for row in read_rows(file)):
             origin = Origin(count, f"row {count}", row.file, row.line)
             try:
-                fields = {**_fields(row), **part.fields, "config": part.name, "number": number}
+                fields = {"id": number, **_fields(row), **part.fields, "config": part.name, "number": number}
                 origin = origin._replace(id=unique(benchmark.id.format_map(fields)))
                 yield _question(benchmark, fields, origin)
             except KeyError as error:
