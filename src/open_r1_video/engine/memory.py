@@ -38,7 +38,7 @@ class Sizes:
         counts = {name: parameter.numel() for name, parameter in model.named_parameters()}
         if args.use_peft:
             names = lora.linear_layers(model, family, args.lora_target_modules, not args.freeze_vision)
-            trained = sum(args.lora_r * sum(model.get_submodule(name).weight.shape) for name in names)
+            trained = sum(args.lora_r * sum(model.get_parameter(f"{name}.weight").shape) for name in names)
         else:
             trained = sum(count for name, count in counts.items() if not (args.freeze_vision and family.in_tower(name)))
         teacher = sum(p.numel() for p in external_teacher.skeleton().parameters()) if external_teacher else 0
