@@ -1,4 +1,4 @@
-"""Time and memory to read a large data file, beside `json.loads` on the same lines."""
+"""CPU time and memory to read a large data file, beside `json.loads` on the same lines."""
 
 import argparse
 import json
@@ -26,12 +26,12 @@ def main() -> None:
         path = Path(folder, "rows.jsonl")
         with path.open("w") as file:
             file.writelines(json.dumps(row(number)) + "\n" for number in range(count))
-        began = time.perf_counter()
+        began = time.process_time()
         loaded = len(load_sources(open_sources(DataConfig(), path), with_media=False))
-        seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        began = time.perf_counter()
+        seconds, peak = time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        began = time.process_time()
         parsed = len([json.loads(line) for line in path.read_text().splitlines()])
-        baseline, size = time.perf_counter() - began, path.stat().st_size
+        baseline, size = time.process_time() - began, path.stat().st_size
     print(f"{loaded} of {parsed} rows in {seconds:.1f} s, {seconds / baseline:.1f} times json.loads")
     print(f"Peak memory {peak / 1e6:.0f} MB, {peak / size:.0f} times the file's {size / 1e6:.0f} MB")
 

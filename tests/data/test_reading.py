@@ -15,6 +15,7 @@ from open_r1_video.data.formats.fields import Fields, parse_field_map
 from open_r1_video.data.formats.files import read_lines
 from open_r1_video.data.formats.rows import number_rows
 from open_r1_video.data.formats.spans import require_spans
+from open_r1_video.data.media.locator import Locator, resolve_path
 from open_r1_video.data.media.visuals import MediaReader, frames_inside
 from open_r1_video.data.samples import RowReader
 from open_r1_video.data.sources import open_sources
@@ -140,6 +141,10 @@ def test_next_gqa_rows_have_their_spans_and_duration():
             {"answer": [13.4, 28.1], "duration": 30.12},
             id="TVGBench",
         ),
+        *(
+            ({"video": "a.mp4", **ASKED, "duration": written}, {"duration": 1250.5})
+            for written in ("1250,5", "1,250.5", "1.2505E+03", "20:50.5")
+        ),
         ({"video": "a.mp4", "question": "How many people?", "answer": "3-5"}, {"answer": "3-5", "problem_type": None}),
         ({"video": "a.mp4", "question": "Who?", "answers": ["Me", "I", "Me"]}, {"answer": ["Me", "I"]}),
         ({"video": "a.mp4", "prompt": "Who?", "answer": ["Me", "I"]}, {"answer": ["Me", "I"]}),
@@ -254,3 +259,8 @@ def test_check_data_prints_the_mapping_and_a_row(tmp_path, capsys):
         f"  | user: [video {tmp_path}/a.mp4 video_start=2]\n  | Who?\n  | A. Me\n  | B. You\n  | Be brief.\n"
         "  Answer: B\n"
     ) in capsys.readouterr().out
+
+
+@given(st.text("ab./~\\ -_é", max_size=8).filter(str.strip), st.sampled_from([None, "/", "/clips/", "clips/.."]))
+def test_the_short_way_to_a_path_gives_the_same(path, folder):
+    assert Locator(folder)(path) == resolve_path(path, folder)

@@ -148,18 +148,14 @@ class UniqueIds:
 
     def __call__(self, given: object) -> str | int:
         name = int(given) if isinstance(given, float) and given.is_integer() else given
-        name = name if isinstance(name, int) else str(name)
-        uses = self._uses[str(name)] = self._uses.get(str(name), 0) + 1
+        key = str(name)
+        name = name if isinstance(name, int) else key
+        uses = self._uses[key] = self._uses.get(key, 0) + 1
         return name if uses == 1 else self(f"{name}#{uses}")
 
 
-class _Draft(NamedTuple):
-    """A question whose answer is not settled yet, or why its row gives none."""
-
-    place: int
-    value: Any  # the row, or one of the rows inside it
-    named: NamedRow
-    question: Question | RowError
+# A row's place, the row or one of those inside it, its fields, and a question whose answer is not settled yet.
+_Draft = tuple[int, Any, NamedRow, Question | RowError]
 
 
 def _read(sources: Sequence[Source], warnings: list[str]) -> Iterator[tuple[Origin, Sample | RowError]]:
@@ -170,12 +166,12 @@ def _read(sources: Sequence[Source], warnings: list[str]) -> Iterator[tuple[Orig
         for place, row in enumerate(rows):
             _add_drafts(drafts, place, row.value, reader)
         convention.seen.update(tuple(q.readings) for _, _, _, q in drafts if type(q) is Question and q.readings)
-        ids = {str(draft.named["id"]) for draft in drafts if "id" in draft.named}
+        ids = {str(named["id"]) for _, _, named, _ in drafts if "id" in named}
         while drafts:
             place, value, named, question = drafts.popleft()
             _, file, line = rows[place]
             # A row without an id goes by its place, but never takes another row's id.
-            name = named["id"] if "id" in named else f"row {place}" if str(place) in ids else place
+            name = named["id"] if "id" in named else f"row {place}" if ids and str(place) in ids else place
             origin = Origin(next(numbers), unique(name), file, line, reader.source)
             try:
                 if isinstance(question, RowError):
@@ -201,9 +197,9 @@ def _add_drafts(drafts: deque[_Draft], place: int, value: Any, reader: RowReader
                 _add_drafts(drafts, place, each, reader)
         else:
             for question in reader.questions(named, value):
-                drafts.append(_Draft(place, value, named, question))
+                drafts.append((place, value, named, question))
     except RowError as error:
-        drafts.append(_Draft(place, value, named, error.with_traceback(None)))
+        drafts.append((place, value, named, error.with_traceback(None)))
 
 
 def _media_problem(kind: str, source: str | tuple[str, ...]) -> str:

@@ -1,5 +1,6 @@
 """One row, in any form that we read, as a typed sample."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -29,12 +30,13 @@ from open_r1_video.data.messages import (
 from open_r1_video.errors import MissingField, RowError
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.prompts import DEFAULT_PROMPT_TEMPLATE
-from open_r1_video.tasks.choice import WORDED_LABEL
+from open_r1_video.tasks.choice import LABEL_WORDS, WORDED_LABEL
 from open_r1_video.tasks.grading import task_of
 from open_r1_video.tasks.grounding import format_spans
 from open_r1_video.tasks.task import Problem, duration_text
 
 _NO_CONTEXT = Context[Media]()
+_LABEL_WORDS = LABEL_WORDS.split("|")
 _SECTIONS = ("answer", "temporal_text", "temporal_frames", "reasoning")
 _PREBUILT = ("text", "image", "video", "images", "videos")
 
@@ -86,7 +88,7 @@ class Sample:
 
     @property
     def has_context(self) -> bool:
-        return bool(self.context != _NO_CONTEXT or self.key_spans or self.teacher_turns)
+        return bool(self.context.answer or self.context != _NO_CONTEXT or self.key_spans or self.teacher_turns)
 
     @property
     def video(self) -> Media | None:
@@ -167,7 +169,7 @@ class RowReader:
         _add_annotations(sample, question, named)
 
         asked, shown_answer = question.text, sample.answer
-        if sample.spans or (sample.options and "options" not in named and WORDED_LABEL.search(asked)):
+        if sample.spans or (sample.options and "options" not in named and _has_worded_label(asked)):
             problem = sample.problem
             task = task_of(problem)
             # A conversation has its own instructions.
@@ -213,8 +215,7 @@ class RowReader:
     ) -> Context[Media]:
         """The text sections that the flags allow."""
         config = self.config
-        return Context(
-            (),
+        return _context(
             text.complete_answer(answer, options) if config.include_answer else "",
             list_moments(moments[: config.max_temporal_segments]) if moments and config.include_temporal_text else "",
             reasoning if config.include_reasoning else "",
@@ -276,6 +277,12 @@ class RowReader:
         )
 
 
+@functools.lru_cache(4096)
+def _context(answer: str, moments: str, reasoning: str) -> Context[Media]:
+    """Many rows have the same, such as "Yes"."""
+    return Context((), answer, moments, reasoning)
+
+
 def describe_fields(row: Mapping[str, Any]) -> str:
     return f"its fields are {', '.join(map(str, without_nulls(row))) or 'all empty'}"
 
@@ -306,6 +313,11 @@ def _require_spans_in_clip(spans: Sequence[Span], video: Media) -> None:
         raise RowError(
             f"its span {format_spans(spans)} lies outside its `start` and `end`; all are on the whole video's clock"
         )
+
+
+def _has_worded_label(question: str) -> bool:
+    lower = question.lower()  # searching for the words first is many times faster than the pattern
+    return any(map(lower.__contains__, _LABEL_WORDS)) and bool(WORDED_LABEL.search(question))
 
 
 def _words(turn: Turn[Media]) -> str:

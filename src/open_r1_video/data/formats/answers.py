@@ -27,9 +27,13 @@ def problem_type(row: NamedRow) -> str:
 def add_answer(question: Question, row: NamedRow) -> None:
     """Give `question` the row's own answer fields."""
     given = row.get("answer", "")
-    if type(given) is str and given in question.options and "answers" not in row:  # by far the most common
-        question.answer, question.readings = given, readings(given, question.options)
-        return
+    if type(given) is str and "answers" not in row:  # the common cases, at a fraction of the cost
+        reasoning, answer = split_reply(given)
+        is_plain_text = not question.options and answer[:1].isalpha() and not _may_be_spans(answer)
+        if answer in question.options or (is_plain_text and problem_type(row) != GROUNDING):
+            question.reasoning, question.answer = reasoning, answer
+            question.readings = readings(answer, question.options) if question.options else {}
+            return
     given = row.get("answer", row.get("answers", ""))
     if not question.options and add_spans(question, row, given):
         return

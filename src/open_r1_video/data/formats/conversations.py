@@ -28,15 +28,20 @@ def read_conversation(name: str, turns: object, row: NamedRow, media: list[Media
     if (row.get("objects") or row.get("audios")) and (placeholder := _PLACEHOLDER.search(str(said))):
         raise RowError(f"its text has the placeholder {placeholder[0]}, and boxes and audio are not supported")
     marks = [len(MARK.findall(said[at][1])) if isinstance(said[at][1], str) else 0 for at in asking]
-    if media:  # LLaVA's rows may repeat the mark of their one video in each turn
+    if media and sum(marks) > 1:  # LLaVA's rows may repeat the mark of their one video in each turn
         require_media_for_marks(max(marks) if name == "conversations" and len(media) == 1 else sum(marks), media)
-    waiting, shown, questions = list(media), list[Media](), []
-    system = next((_words(content, locate) for role, content in said if role == "system"), "")
-    system = system or as_text(row.get("system", ""), "`system`")
+    waiting, questions = list(media), []
+    shown: list[Media] = []
+    systems = [content for role, content in said if role == "system"]
+    system = _words(systems[0], locate) if systems else ""
+    if not system and "system" in row:
+        system = as_text(row["system"], "`system`")
     for at in asking:
-        parts = parse_content(said[at][1], locate, waiting)
-        words = "\n".join([part for part in parts if isinstance(part, str)])
-        own = [part for part in parts if isinstance(part, Media)]
+        words, own = said[at][1], []
+        if not isinstance(words, str):
+            parts = parse_content(words, locate, waiting)
+            words = "\n".join([part for part in parts if isinstance(part, str)])
+            own = [part for part in parts if isinstance(part, Media)]
         if sum(marks) == len(media) > 1:
             own += [take_for_mark(waiting, kind) for kind in MARK.findall(words) if waiting]
         elif at == asking[0] and not own:
@@ -64,6 +69,11 @@ def read_conversation(name: str, turns: object, row: NamedRow, media: list[Media
 def _add_reply(question: Question, reply: str, row: NamedRow, *, is_last: bool) -> None:
     """The row's own answer field, if it has one, belongs to its last question."""
     given = row.get("answer", row.get("answers")) if is_last else None
+    if given is None and question.options:  # the common case
+        question.reasoning, question.answer = split_reply(reply)
+        question.reply = question.answer if question.answer == reply.strip() else None
+        question.readings = reply_readings(question.answer, question.options)
+        return
     wins = not reply.strip() or "answer" in row.layout.mapped or row.layout.answer_field in _REFERENCE_FIELDS
     # Beside a reply, `label` and the like may be anything, such as a preference.
     is_usable = given is not None and (wins or (isinstance(given, str) and row.layout.answer_field != "label"))

@@ -56,7 +56,12 @@ _MAPPED, _BY_FORM = -2, -1  # ranks that beat every name in NAMES
 
 
 def plain_name(name: object) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip("\ufeff \t\u00a0").lower())
+    return _plain_name(str(name))
+
+
+@functools.lru_cache(4096)
+def _plain_name(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip("\ufeff \t\u00a0").lower())
 
 
 def parse_field_map(given: str | Sequence[str] | Mapping[str, str] | None) -> dict[str, str]:
@@ -122,7 +127,12 @@ class Fields:
         self._layout = functools.lru_cache(4096)(self._make_layout)
 
     def __call__(self, row: Mapping[str, Any]) -> NamedRow:
-        layout = self._layout(tuple([name for name, value in row.items() if value is not None]))
+        for value in row.values():
+            if value is None:
+                layout = self._layout(tuple([name for name, value in row.items() if value is not None]))
+                break
+        else:
+            layout = self._layout(tuple(row))
         for first, second in layout.duplicates:
             if row[first] != row[second]:
                 raise RowError(f"the fields `{first}` and `{second}` have the same name and differ")

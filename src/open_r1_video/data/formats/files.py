@@ -137,7 +137,9 @@ def _decode(data: bytes, encoding: str | None, path: str | Path) -> str:
             "if that is wrong, give --encoding."
         )
     # Files joined with `cat` have a byte-order mark at each seam; DOS tools end a file with Ctrl-Z.
-    return re.sub(r"\r\n?", "\n", text).replace("\n\ufeff", "\n").removeprefix("\ufeff").rstrip("\x1a")
+    return (
+        text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").removeprefix("\ufeff").rstrip("\x1a")
+    )
 
 
 def _within_limits(value: object, source: str) -> object:
@@ -148,15 +150,21 @@ def _within_limits(value: object, source: str) -> object:
 def _values(text: str) -> Iterator[tuple[int, object]]:
     """Each top-level object, or each element of a top-level array, with the line it starts on."""
     position, counted, line, in_array = 0, 0, 1, False
-    while (position := _skip_space(text, position)) < len(text):
+    while position < len(text):
+        if text[position].isspace():
+            position = _skip_space(text, position)
+            continue
         if text[position] == ("]" if in_array else "["):
             in_array, position = not in_array, position + 1
             continue
         line, counted = line + text.count("\n", counted, position), position
         value, position = _DECODER.raw_decode(text, position)
         yield line, _within_limits(value, text[counted:position])
-        position = _skip_space(text, position)
-        position += text.startswith(",", position)
+        if text.startswith("\n{", position):  # JSON Lines
+            position += 1
+        else:
+            position = _skip_space(text, position)
+            position += text.startswith(",", position)
     if in_array:
         raise json.JSONDecodeError("the file ends before its list does", text, position)
 

@@ -23,6 +23,8 @@ _LABEL = re.compile(
     re.I,
 )
 _BARE = re.compile(rf"(?:{_WORD}\s*)?[(（\[【]?([a-z])[)）\]】]?[.。:]?|{_WORD}\s*([1-9]\d?)[.:]?", re.I)
+_USUAL_LABELS = [f"{letter}. " for letter in LETTERS]
+_LETTER_AND_STOP = re.compile(r"[A-Z]\.")
 _WHOLE_NUMBER = re.compile(r"(\d{1,3})(?:[.,]0+)?")
 
 
@@ -54,7 +56,10 @@ def read_options(row: Mapping[str, Any]) -> dict[str, str]:
         raise RowError(f"it has {len(texts)} options, and the limit is {len(LETTERS)}")
     if "" in texts:
         raise RowError(f"its option {LETTERS[texts.index('')]} is empty")
-    if bare := _without_labels(texts):
+    # "A. one", "B. two" is by far the most common, and needs no pattern.
+    rests = [text[3:].lstrip() for label, text in zip(_USUAL_LABELS, texts, strict=False) if text.startswith(label)]
+    is_usual = len(rests) == len(texts) and not (rests and _LETTER_AND_STOP.search(rests[0]))
+    if bare := rests if is_usual else _without_labels(texts):
         texts = _without_labels(bare, in_order=True) or bare  # they may be lettered twice
     return dict(zip(LETTERS, texts, strict=False))
 

@@ -24,7 +24,7 @@ _PROMPT_PARTS = ("prompt", "teacher_prompt", "teacher_context")
 def read_media(row: Mapping[str, Any], locate: Locator) -> list[Media]:
     """`row` has our field names."""
     options = _bounds(row) if "start" in row or "end" in row else {}
-    path = row.get("video")
+    path = row.get("path" if row.get("data_type") == "video" and "path" in row else "video")
     if "fps" in row and _names_frames(row.get("video", row.get("path", row.get("video_id")))):
         options["sample_fps"] = _frame_rate(row["fps"])
     if type(path) is str and not (options or path.startswith(("[", "{")) or "image" in row):  # the common case

@@ -15,6 +15,7 @@ _PAIR = rf"[\[(]\s*({_TIME})(?:\s*,\s*|\s+)({_TIME})\s*[\])]"
 _BETWEEN = rf"between\s+({_TIME})\s+and\s+({_TIME})"
 _SPAN = re.compile(f"{_RANGE}|{_PAIR}|{_BETWEEN}", re.I)
 _SEPARATORS = re.compile(r"(?:[\s,;.\[\]]|and)*", re.I)
+_SPREADSHEET_NUMBER = re.compile(r"\d+(?:\.\d+)?[eE][-+]?\d+|\d+,(?!\d{3}\Z)\d+|\d{1,3}(?:,\d{3})+\.\d+")
 _LONGEST = 2000  # characters
 _ASKS_AMOUNT = re.compile(
     r"\bhow (?:many|much|long|old|far|tall|fast)\b|\b(?:year|score|age|coordinates?)s?\b.*\?", re.I
@@ -72,6 +73,8 @@ def read_duration(value: object) -> float | None:
     if isinstance(value, str) and not value[:1].isdecimal():
         return None
     try:
+        if isinstance(value, str) and _SPREADSHEET_NUMBER.fullmatch(value):
+            value = float(value.replace(",", "" if "." in value else "."))
         return seconds if (seconds := _seconds(value)) > 0 else None
     except ValueError:
         return None

@@ -1,6 +1,7 @@
 """From a path in a row to a place on the disk."""
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from open_r1_video.errors import RowError
 
 _URL = re.compile(r"[a-z][a-z0-9+]*://", re.I)
+_TIDY = re.compile(r"[\w-][\w.-]*+(?:/[\w-][\w.-]*+)*+")  # a relative path that needs no resolving
 _PICTURE = re.compile(r"\.(?:jpe?g|png|bmp|webp|tiff?)\Z", re.I)
 _EXTENSION = re.compile(r"\.(?:mp4|avi|mkv|webm|mov|m4v|flv|wmv|mpe?g|ts|3gp|ogv|gif)\Z", re.I)
 
@@ -62,6 +64,10 @@ class Locator:
     _by_id: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
     _listings: dict[str, dict[str, list[str]]] = field(default_factory=dict, compare=False, repr=False)
 
+    @functools.cached_property
+    def _prefix(self) -> str:
+        return os.path.join(os.path.abspath(self.base_dir or ""), "")
+
     def __call__(self, path: str | os.PathLike[str], is_video: bool = False) -> str:
         key = os.fspath(path), is_video
         if key not in self._found:
@@ -90,7 +96,7 @@ class Locator:
     def _locate(self, path: str, is_video: bool) -> str:
         if self.allow_urls and path.lower().startswith(("http://", "https://")):
             return path
-        found = resolve_path(path, self.base_dir)
+        found = self._prefix + path if _TIDY.fullmatch(path) else resolve_path(path, self.base_dir)
         if is_video and self.video_extension and not os.path.exists(found):
             return with_extension(found, self.video_extension)
         return found
