@@ -14,6 +14,7 @@ from open_r1_video.data.formats.row_media import read_media
 from open_r1_video.data.messages import MARK, Turn
 from open_r1_video.data.samples import Origin, Sample
 from open_r1_video.errors import RowError
+from open_r1_video.tasks.choice import WORDED_LABEL
 from open_r1_video.tasks.replies import LEAD_IN
 
 Place = tuple[str, int]  # a file's name, and a line
@@ -26,6 +27,7 @@ _FOUND_LATER = re.compile(
     r"|^a picture is |^its size is "
 )
 _WITH_CONTEXT_THEN = ("teacher_context", "question", "conversations", "messages", "temporal_grounding")
+_NEW_FIELDS = ("correct_choice", "answer_id", "answers", "reward_model", "option", "vid", "video_idx", "q_uid")
 _CHANGES: dict[str, Callable[[Sample], object]] = {
     "are asked for a span of time, and scored by it": lambda sample: sample.spans,
     "have fields that disagree, of which another may be taken": lambda sample: any(
@@ -34,13 +36,14 @@ _CHANGES: dict[str, Callable[[Sample], object]] = {
     "show the teacher their answer": lambda sample: (
         not sample.question and sample.context.answer and not _has(sample, *_WITH_CONTEXT_THEN)
     ),
+    "take their answer, options or video from a field that was not read": lambda sample: _has(sample, *_NEW_FIELDS),
     "accept several answers": lambda sample: len(sample.references) > 1,
     "use their own `fps`": lambda sample: _has(sample, "fps") and sample.video and "sample_fps" in sample.video.options,
     "use their `history`": lambda sample: _has(sample, "history") and sample.form == "messages",
     "have media in place of the marks in their `prompt`": lambda sample: MARK.search(str(sample.row.get("prompt"))),
     "have their options or answer read by newer rules": lambda sample: (
         any(re.match(r"\(?\w[).]", option) for option in sample.options.values())
-        or (sample.options and re.search(r"(?im)^(?:option|caption|sentence) \w:", sample.question))
+        or (sample.options and WORDED_LABEL.search(sample.question))
         or (sample.options and LEAD_IN.search(sample.reply or ""))
     ),
 }
