@@ -165,7 +165,7 @@ def _read(sources: Sequence[Source], warnings: list[str]) -> Iterator[tuple[Orig
         convention, drafts = Convention(reader.answer_format), deque[_Draft]()
         for place, row in enumerate(rows):
             _add_drafts(drafts, place, row.value, reader)
-        convention.seen.update(tuple(q.readings) for _, _, _, q in drafts if type(q) is Question and q.readings)
+        convention.seen.update([tuple(q.readings) for _, _, _, q in drafts if type(q) is Question and q.readings])
         ids = {str(named["id"]) for _, _, named, _ in drafts if "id" in named}
         while drafts:
             place, value, named, question = drafts.popleft()

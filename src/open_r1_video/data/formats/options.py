@@ -38,8 +38,10 @@ def as_text(value: object, what: str) -> str:
 
 def read_options(row: Mapping[str, Any]) -> dict[str, str]:
     """Letter to text, from a list, a dict, lettered text or columns."""
-    given = unpack(row.get("options"))
-    if isinstance(given, str) and given.strip():
+    given = row.get("options")
+    if type(given) is list and _is_tidy(given):
+        return dict(zip(LETTERS, given, strict=False))
+    if isinstance(given := unpack(given), str) and given.strip():
         given = _split(given)
     elif isinstance(given, dict) and isinstance(given.get("text"), list):  # {"label": [...], "text": [...]}
         given = given["text"]
@@ -134,6 +136,14 @@ class Convention:
     def _beats(self, name: str, other: str) -> bool:
         """Whether far more rows fit only `name` than only `other`. The few against it are taken for typos."""
         return self._only(name, other) > 0 and self._only(name, other) >= 4 * self._only(other, name)
+
+
+def _is_tidy(options: list[Any]) -> bool:
+    """Whether these are unlabelled texts that need no work, as most are."""
+    for option in options:
+        if type(option) is not str or not option or option != option.strip():
+            return False
+    return 0 < len(options) <= len(LETTERS) and not _LABEL.match(options[0])
 
 
 def _split(text: str) -> list[str]:
