@@ -105,6 +105,17 @@ def test_a_revision_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
         parse("--model_revision v3", tmp_path)
 
 
+def test_a_datasets_test_split_is_evaluated_on(media, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    (tmp_path / "data").mkdir()
+    write_rows(tmp_path / "data/train.jsonl", [r2_row("seen")])
+    write_rows(tmp_path / "data/test.jsonl", [r2_row("unseen", "other.mp4")])
+    words = f"--dataset_name {tmp_path}/data --dataset_config default --dataset_test_split test --eval_strategy epoch"
+    parts = sdpo.SDPOTrainer.load_data(parse(f"{words} --video_base_dir {media}", tmp_path / "run"))
+    assert [[sample.origin.id for sample in part.samples] for part in parts] == [["seen"], ["unseen"]]
+
+
 @pytest.mark.parametrize(
     ("settings", "counts"),
     [
