@@ -3,3 +3,5 @@
 base: sdpo_2b.yaml
 model_name_or_path: Qwen/Qwen3.5-2B
 output_dir: output/sdpo_qwen3_5_2b
+chat_template_kwargs:
+  enable_thinking: true  # the 2B's template has it off, and the rows' reasoning is for a model that thinks

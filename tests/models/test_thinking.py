@@ -2,7 +2,7 @@
 
 import pytest
 from support.clips import r2_row
-from support.runs import make_trainer, rollouts, train
+from support.runs import make_trainer, metrics, rollouts, scripted_replies, train
 from transformers import AutoProcessor
 
 from open_r1_video import cli
@@ -79,3 +79,24 @@ def test_sft_learns_the_reasoning_only_with_thinking_on(tiny, media, tmp_path, v
     trainer = make_trainer(tiny("qwen3_5"), rows, media, tmp_path, method="sft", chat_template_kwargs=variables)
     [passage] = trainer.passages(trainer.builder(trainer.train_dataset[0]))
     assert ending in trainer.builder.encode.readable(passage.prompt.ids + passage.reply)
+
+
+@pytest.mark.parametrize(
+    ("variables", "reply", "right", "tidy"),
+    [
+        (OFF, "<answer>B</answer>", 1, 1),
+        (OFF, "<think>Look.</think><answer>B</answer>", 1, 1),
+        (OFF, "Look.</think><answer>B</answer>", 1, 0),
+        (OFF, "B", 1, 0),
+        (ON, "Look.</think><answer>B</answer>", 1, 1),
+        (ON, "<answer>B</answer>", 0, 0),
+        (ON, "B", 0, 0),
+    ],
+)
+def test_the_grader_and_the_format_reward_follow_the_switch(tiny, media, tmp_path, variables, reply, right, tidy):
+    rows = [{"question": "Which?", "options": ["x", "y"], "answer": "B"}]
+    settings = {"reward_funcs": ["accuracy", "format"], "num_generations": 2, "max_completion_length": 60, "beta": 0}
+    with scripted_replies([f"{reply}<|im_end|>"] * 2):
+        train(tiny("qwen3_5"), rows, media, tmp_path, method="grpo", chat_template_kwargs=variables, **settings)
+    [line] = metrics(tmp_path)
+    assert (line["rewards/accuracy"], line["rewards/format"]) == (right, tidy)

@@ -111,9 +111,15 @@ def check_rewards(
 
 class Scorer:
     def __init__(
-        self, rewards: list[Reward], samples: Sequence[Sample], thought_opened: bool, grader: Grader | None = None
+        self,
+        rewards: list[Reward],
+        samples: Sequence[Sample],
+        thought_opened: bool,
+        grader: Grader | None = None,
+        thought_skipped: bool = False,
     ) -> None:
         self.rewards, self.thought_opened, self.grader = rewards, thought_opened, grader or Grader()
+        self.thought_skipped = thought_skipped
         # Those of the whole data, so that a function's arguments do not depend on the batch.
         self.columns = {str(name) for sample in samples for name in sample.row} - {"prompt"}
         # Whether a user's reward applies shows only when it is called.
@@ -123,7 +129,12 @@ class Scorer:
         rollouts = [rollout for group in groups for rollout in group]
         if not rollouts:
             return RewardValues([], {}, {}, {})
-        extras = {"trainer_state": state, "thought_opened": self.thought_opened, "run_grader": self.grader}
+        extras = {
+            "trainer_state": state,
+            "thought_opened": self.thought_opened,
+            "thought_skipped": self.thought_skipped,
+            "run_grader": self.grader,
+        }
         try:
             by_name, log = call_rewards(self.rewards, rollouts, self.columns, extras)
         except UserError:

@@ -30,11 +30,17 @@ def format_reward(
     prompts: Prompts = None,
     completions: Sequence[Conversation] = (),
     thought_opened: bool | None = None,
+    thought_skipped: bool = False,
     **row_fields: object,
 ) -> list[float]:
-    """Where `thought_opened` does not say whether the template wrote `<think>`, a reply may leave it out."""
+    """Where `thought_opened` does not say whether the template wrote `<think>`, a reply may leave it out.
+
+    With `thought_skipped`, the template wrote an empty thought, and an answer alone is tidy too.
+    """
     scores = []
     for text in map(completion_text, completions):
+        if thought_skipped and text.lstrip().startswith("<answer>"):
+            text = f"<think>skipped</think>{text}"
         parts = _TAGS.split(with_opening_tag(text, thought_opened))
         filled = [bool(part.strip()) for part in parts[::2]]
         in_order = parts[1::2] == ["<think>", "</think>", "<answer>", "</answer>"]

@@ -181,7 +181,8 @@ class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
             optimizers,
             teacher_context_config,
         )
-        self.scorer = Scorer(rewards, self.train_dataset.samples, self.builder.encode.opens_thought, self.grader)
+        samples, encode = self.train_dataset.samples, self.builder.encode
+        self.scorer = Scorer(rewards, samples, encode.opens_thought, self.grader, encode.skips_thought)
 
     def setup(self) -> None:
         self.teacher: Teacher | None = None
