@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from open_r1_video.errors import UserError, one_line
@@ -29,18 +30,19 @@ def load_function(given: str, flag: str) -> Callable[..., Any]:
     return function
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     return getattr(getattr(function, "func", function), "__name__", type(function).__name__)
 
 
-def _import(place: str) -> Any:
+def _import(place: str) -> ModuleType:
     if not place.endswith(".py"):
         if os.getcwd() not in sys.path:  # as for `python -m`, but last, where it hides nothing
             sys.path.append(os.getcwd())
         return importlib.import_module(place)
     name = f"_user_{Path(place).resolve()}".replace(".", "_")
     if name not in sys.modules:
-        spec: Any = importlib.util.spec_from_file_location(name, place)
+        spec = importlib.util.spec_from_file_location(name, place)
+        assert spec and spec.loader  # as for any name that ends in .py
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)

@@ -74,7 +74,7 @@ def ball_frames(rng: random.Random, colour: str, ground: tuple[int, ...]) -> lis
     return frames
 
 
-def _row(name: str, video: str, which: str, colours: Sequence[str]) -> dict[str, Any]:
+def _row(name: str, video: str, which: str, colours: Sequence[str]) -> dict[str, object]:
     first, last = colours[0], colours[-1]
     reasoning = f"A {first} ball comes first, and a {last} one comes last."
     answer = first if which == "first" else last

@@ -78,7 +78,7 @@ class LanguageAdaptor(nn.Module):
         """`ids` is `[rows, length]`. A row's `values` give `[n, 2]` for its target points and `[n, 1]` for speeds."""
         places = {token: ids == number for token, number in self.token_ids.items()}
         embeds = embed(ids.masked_fill(torch.stack(list(places.values())).any(0), 0))
-        # Every module runs, if only on nothing: ranks that run unlike modules hang.
+        # Every module runs, if only on nothing: ranks hang unless all run the same modules.
         for token, encoder, size in ((TARGET_POINT, self.points, 2), (SPEED, self.speed, 1)):
             given = [row.get(token, torch.zeros(0, size)) for row in values]
             for name, count, own in zip(names, places[token].sum(1).tolist(), given, strict=True):

@@ -1,9 +1,8 @@
 """`drive.py`'s commands."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
@@ -13,7 +12,7 @@ from open_r1_video.data.formats.files import write_lines
 from open_r1_video.data.workers import WorkerLoader
 from open_r1_video.driving import design, evaluation, tasks
 from open_r1_video.driving.config import InferenceConfig, PredictConfig
-from open_r1_video.driving.data import load_scenes
+from open_r1_video.driving.data import load_scenes, scenes_in
 from open_r1_video.driving.drawing import draw_prediction
 from open_r1_video.driving.model import DrivingModel
 from open_r1_video.driving.scenes import Scene
@@ -34,7 +33,7 @@ def evaluate(argv: Sequence[str]) -> None:
     """Measure displacement errors, question accuracy, and how instructions are followed and refused."""
     args = InferenceConfig(**cli.parse_plain_settings(InferenceConfig, argv, evaluate.__doc__))
     data, folder, model = _start(args, "evaluate")
-    trials = evaluation.Trials(data.samples, model.builder, args.use_cot, args.by_command, args.seed)
+    trials = evaluation.Trials(scenes_in(data), model.builder, args.use_cot, args.by_command, args.seed)
     running = evaluation.run_trials(
         model, trials, range(len(data)), args.batch_size, args.num_workers, args.max_new_tokens
     )
@@ -49,10 +48,10 @@ def predict(argv: Sequence[str]) -> None:
     """Draw each row's waypoints from above, beside its frame and the model's words."""
     args = PredictConfig(**cli.parse_plain_settings(PredictConfig, argv, predict.__doc__))
     data, folder, model = _start(args, "predict")
-    results: list[dict[str, Any] | Skip] = []
-    builder: Any = model.builder
+    results: list[Mapping[str, object] | Skip] = []
+    builder = model.builder
     for batch in WorkerLoader(
-        Examples(data.samples, builder), batch_size=args.batch_size, num_workers=args.num_workers
+        Examples(scenes_in(data), builder), batch_size=args.batch_size, num_workers=args.num_workers
     ):
         results += [item for item in batch if isinstance(item, Skip)]
         rows = []
@@ -61,10 +60,10 @@ def predict(argv: Sequence[str]) -> None:
                 rows.append(builder.inputs(seen, _task(seen.scene, args)._replace(by_command=args.by_command)))
             except RowError as error:
                 results.append(Skip(seen.scene.origin, one_line(error)))
-        for row, found in zip(rows, model.answer(rows, args.max_new_tokens), strict=True):
+        for row, prediction in zip(rows, model.answer(rows, args.max_new_tokens), strict=True):
             scene, name = row.seen.scene, f"{row.seen.scene.origin.number:06d}.png"
-            draw_prediction(scene, found, row.task.text if model.speaks else "").save(folder / name)
-            results.append({**evaluation.described(scene, found), "picture": name})
+            draw_prediction(scene, prediction, row.task.text if model.speaks else "").save(folder / name)
+            results.append({**evaluation.described(scene, prediction), "picture": name})
     print(f"{_finish(folder, data, results)} pictures and {PREDICTIONS_FILE} are in {folder}")
 
 
@@ -95,7 +94,7 @@ def _start(args: InferenceConfig, name: str) -> tuple[SampleSet, Path, DrivingMo
     return data, folder, DrivingModel.from_pretrained(source, use_cpu=args.use_cpu)
 
 
-def _finish(folder: Path, data: SampleSet, results: Sequence[dict[str, Any] | Skip]) -> int:
+def _finish(folder: Path, data: SampleSet, results: Sequence[Mapping[str, object] | Skip]) -> int:
     data.skipped += [result for result in results if isinstance(result, Skip)]
     lines = [result for result in results if not isinstance(result, Skip)]
     write_lines(folder / PREDICTIONS_FILE, lines)

@@ -1,58 +1,65 @@
 """Driving rows from folders, files or Python, as a set that the trainer and the evaluation take."""
 
 import random
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import cast
 
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.data.formats.files import read_rows
 from open_r1_video.data.formats.rows import Row, number_rows
 from open_r1_video.data.samples import Origin
 from open_r1_video.data.sources import media_folder
-from open_r1_video.driving.scenes import scene_of
+from open_r1_video.driving.scenes import SceneSource, scene_of
 from open_r1_video.driving.simlingo import list_frames
 from open_r1_video.errors import RowError, UserError, one_line
 from open_r1_video.settings.fields import listed
 
 _PROBED = 16
+Paths = str | list[str] | None
 
 
-def load_scenes(folders: Any, files: Any, image_dir: str | None = None, *, labelled: bool = True) -> SampleSet:
+def load_scenes(folders: Paths, files: Paths, image_dir: str | None = None, *, labelled: bool = True) -> SampleSet:
     """Each item has `read()`, which gives its scene or raises `RowError`."""
     if not listed(folders) and not listed(files):
         raise UserError("no data: give --data_dir (SimLingo's folders) or --jsonl_path")
     data = SampleSet(0)
     for folder in listed(folders):
-        frames: list[Any] = list_frames(folder, data.rows)
+        frames = list_frames(folder, data.rows)
         _require_some_readable(frames, folder)
-        data.samples += frames
+        scenes_in(data).extend(frames)
         data.rows += len(frames)
     for file in listed(files):
         _add_rows(data, read_rows(file), media_folder(image_dir, file), labelled)
     return data
 
 
-def given_scenes(rows: Any, image_dir: str | None = None) -> SampleSet:
+def given_scenes(rows: Collection[Mapping[str, object]], image_dir: str | None = None) -> SampleSet:
     data = SampleSet(0)
     _add_rows(data, number_rows(rows), media_folder(image_dir, None), True)
     return data
 
 
+def scenes_in(data: SampleSet) -> list[SceneSource]:
+    """The engine needs only a row's origin, so scenes take the place of samples in the set."""
+    return cast(list[SceneSource], data.samples)
+
+
 def hold_out(data: SampleSet, ratio: float, seed: int) -> SampleSet:
     """Move whole episodes out of `data`: neighbouring frames are nearly the same."""
-    scenes: list[Any] = data.samples
+    scenes = scenes_in(data)
     episodes = sorted({scene.episode for scene in scenes})
     if len(episodes) < 2:
         raise UserError("--eval_ratio holds out whole episodes, and there is only one; give rows an `episode`")
     count = min(max(round(ratio * len(episodes)), 1), len(episodes) - 1)
     chosen = set(random.Random(seed).sample(episodes, count))
-    held = [scene for scene in scenes if scene.episode in chosen]
-    data.samples, data.rows = [scene for scene in scenes if scene.episode not in chosen], data.rows - len(held)
+    pairs = list(zip(data.samples, (scene.episode in chosen for scene in scenes), strict=True))
+    held = [scene for scene, is_held in pairs if is_held]
+    data.samples, data.rows = [scene for scene, is_held in pairs if not is_held], data.rows - len(held)
     return SampleSet(len(held), held)
 
 
 def _add_rows(data: SampleSet, rows: Sequence[Row], folder: str | None, labelled: bool) -> None:
-    scenes: list[Any] = data.samples
+    scenes = scenes_in(data)
     for row in rows:
         name = row.value.get("id") if isinstance(row.value, Mapping) else None
         origin = Origin(data.rows, name if isinstance(name, str | int) else row.line, row.file, row.line)
@@ -65,7 +72,7 @@ def _add_rows(data: SampleSet, rows: Sequence[Row], folder: str | None, labelled
             data.skipped.append(Skip(origin, one_line(error)))
 
 
-def _require_some_readable(frames: Sequence[Any], folder: str) -> None:
+def _require_some_readable(frames: Sequence[SceneSource], folder: str) -> None:
     """A fault that all frames share is reported before a model loads."""
     problems = []
     for frame in frames[:: max(len(frames) // _PROBED, 1)]:

@@ -3,7 +3,6 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -76,7 +75,7 @@ def require_same(folder: Path, design: Design) -> None:
         raise UserError(f"{folder} was trained with {' and '.join(changed)}; give the same")
 
 
-def load_weights(folder: Path, modules: Any) -> None:
+def load_weights(folder: Path, modules: nn.Module) -> None:
     try:
         modules.load_state_dict(load_file(folder / WEIGHTS_FILE))
     except (OSError, SafetensorError, RuntimeError) as error:

@@ -1,7 +1,7 @@
 """From a scene and a task to what the model takes."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from open_r1_video.data.dataset import Skip
 from open_r1_video.data.media.visuals import MediaReader, Visual
 from open_r1_video.data.messages import Media, Turn
 from open_r1_video.driving.design import Design, add_tokens
-from open_r1_video.driving.scenes import SPEED, TARGET_POINT, Scene
+from open_r1_video.driving.scenes import SPEED, TARGET_POINT, Scene, SceneSource
 from open_r1_video.driving.tasks import Task, prompt_of
 from open_r1_video.errors import RowError, one_line
 from open_r1_video.models.family import Family
@@ -48,7 +48,7 @@ class InputBuilder:
         self.family, self.design, self.config = family, design, config
         self.encode = PromptEncoder(family)
 
-    def __call__(self, item: Any) -> Seen | Skip:
+    def __call__(self, item: SceneSource) -> Seen | Skip:
         try:
             return self.look(item.read())
         except RowError as error:

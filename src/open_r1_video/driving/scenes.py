@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from PIL import Image
@@ -51,7 +51,19 @@ class Scene:
         return self
 
 
-def scene_of(row: Any, origin: Origin, folder: str | None, labelled: bool) -> Scene:
+class SceneSource(Protocol):
+    """A scene, or where to read one. `read` raises `RowError` for one that cannot be used."""
+
+    @property
+    def origin(self) -> Origin: ...
+
+    @property
+    def episode(self) -> str: ...
+
+    def read(self) -> Scene: ...
+
+
+def scene_of(row: object, origin: Origin, folder: str | None, labelled: bool) -> Scene:
     if not isinstance(row, Mapping):
         raise RowError(f"a row must be an object, not {type(row).__name__}")
     row = {str(name).strip().lower(): value for name, value in row.items() if value is not None}
@@ -90,31 +102,31 @@ def require_count(token: str, places: int, values: int) -> None:
         raise RowError(f"the prompt has {places} of {token}, and {values} values for them")
 
 
-def numbers(row: Mapping[str, Any], name: str, *shape: int, largest: float = _FARTHEST) -> np.ndarray:
+def numbers(row: Mapping[str, object], name: str, *shape: int, largest: float = _FARTHEST) -> np.ndarray:
     """A finite array of this shape, where -1 is any length above 0."""
     if name not in row:
         raise RowError(f"it has no `{name}`")
     try:
-        found = np.array(row[name], dtype=float)
-        fits = found.ndim == len(shape) and all(a == b or a > 0 > b for a, b in zip(found.shape, shape, strict=True))
+        array = np.array(row[name], dtype=float)
+        fits = array.ndim == len(shape) and all(a == b or a > 0 > b for a, b in zip(array.shape, shape, strict=True))
     except (TypeError, ValueError, OverflowError):
         fits = False
     if not fits or isinstance(row[name], bool):
         wanted = " x ".join("n" if size < 0 else str(size) for size in shape) + " numbers" if shape else "a number"
         raise RowError(f"`{name}` must be {wanted}, not {repr(row[name])[:60]}")
-    if not (np.abs(found) <= largest).all():
+    if not (np.abs(array) <= largest).all():
         raise RowError(f"`{name}` has a value that is not finite, or is above {largest:g}")
-    return found
+    return array
 
 
-def _trajectory(row: Mapping[str, Any], fallback: Trajectory | None) -> Trajectory:
+def _trajectory(row: Mapping[str, object], fallback: Trajectory | None) -> Trajectory:
     waypoints = numbers(row, "waypoints", SPEED_POINTS, 2)
     if fallback and "route" not in row:
         return Trajectory(fallback.route, waypoints)
     return Trajectory(resample_route(numbers(row, "route", -1, 2)), waypoints)
 
 
-def _instruction(row: Mapping[str, Any], expert: Trajectory | None) -> Instruction:
+def _instruction(row: Mapping[str, object], expert: Trajectory | None) -> Instruction:
     try:
         if row.get("safe") not in (True, False):
             raise RowError("`safe` must be true or false")
@@ -123,22 +135,22 @@ def _instruction(row: Mapping[str, Any], expert: Trajectory | None) -> Instructi
         raise RowError(f"in `instructions`, {error}") from None
 
 
-def _command(value: Any) -> str | None:
+def _command(value: object) -> str | None:
     if value is None or value in COMMANDS:
-        return value
+        return None if value is None else str(value)
     if value not in (*range(1, 7), *"123456") or isinstance(value, bool):
         raise RowError(f"`command` must be 1 to 6, or one of {', '.join(COMMANDS)}; it is {value!r}")
-    return COMMANDS[int(value) - 1]
+    return COMMANDS[int(float(str(value))) - 1]
 
 
-def _text(row: Mapping[str, Any], name: str, default: str | None = None) -> str:
+def _text(row: Mapping[str, object], name: str, default: str | None = None) -> str:
     value = row.get(name, default)
     if isinstance(value, bool) or not isinstance(value, str | int | float) or (default is None and value == ""):
         raise RowError(f"`{name}` must be text, not {repr(value)[:60]}")
     return str(value).strip()
 
 
-def _objects(row: Mapping[str, Any], name: str) -> list[Mapping[str, Any]]:
+def _objects(row: Mapping[str, object], name: str) -> list[Mapping[str, object]]:
     values = row.get(name, [])
     if not isinstance(values, list) or not all(isinstance(each, Mapping) for each in values):
         raise RowError(f"`{name}` must be a list of objects")

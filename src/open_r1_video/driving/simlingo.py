@@ -52,15 +52,15 @@ class Frame:
         row["instructions"] = self._labels("dreamer", "instruction", "waypoints", "safe")
         return scene_of(row, self.origin, str(self.route.folder), labelled=True)
 
-    def _labels(self, tree: str, *names: str) -> list[dict[str, Any]]:
+    def _labels(self, tree: str, *names: str) -> list[dict[str, object]]:
         """The objects with these fields, at any depth in this frame's file of the tree."""
-        found = []
+        labels = []
         for file in (folder / f"{self.number:04d}.json.gz" for folder in self.route.labels[tree]):
             if file.exists() and (value := read_json(file)):
                 if not (objects := list(_having(value, names))):
                     raise RowError(f"{file} has no object with {', '.join(names)}; see docs/driving.md")
-                found += objects
-        return found
+                labels += objects
+        return labels
 
 
 def list_frames(root: str, first_number: int = 0) -> list[Frame]:
@@ -98,7 +98,7 @@ def read_measurement(file: Path) -> dict[str, Any]:
     return {**values, "ego_matrix": matrix}
 
 
-def read_json(file: Path) -> Any:
+def read_json(file: Path) -> object:
     try:
         with gzip.open(file) as stream:
             data = stream.read(MAX_ROW_CHARACTERS + 1)
@@ -127,7 +127,7 @@ def _mirrors(route: Path, tree: str) -> list[Path]:
     return []
 
 
-def _having(value: Any, names: tuple[str, ...]) -> Iterator[dict[str, Any]]:
+def _having(value: object, names: tuple[str, ...]) -> Iterator[dict[str, object]]:
     if isinstance(value, dict) and all(name in value for name in names):
         yield value
     elif isinstance(value, dict | list):

@@ -41,7 +41,7 @@ from open_r1_video.settings.prompts import PromptConfig
 @dataclass(frozen=True)
 class MicroBatch:
     rows: list[Inputs]
-    text_weight: float  # the step's rows over its tokens, as the sum is divided by the rows
+    text_weight: float  # rows / tokens in the step: the engine divides by rows, and the text loss is a mean over tokens
     logged: list[Inputs]  # the step's rows that go into rollouts.jsonl
 
 
@@ -171,7 +171,9 @@ class DrivingTrainer(VideoTrainer[DrivingConfig, MicroBatch]):
 
     def evaluation_metrics(self, data: SampleSet) -> dict[str, float]:
         args = self.args
-        trials = evaluation.Trials(data.samples, self.builder, False, args.command_ratio == 1, args.seed)
+        trials = evaluation.Trials(
+            driving_data.scenes_in(data), self.builder, False, args.command_ratio == 1, args.seed
+        )
         share, model = (
             range(args.process_index, len(data), args.world_size),
             DrivingModel(self.weights.use(STUDENT).model, self.builder),

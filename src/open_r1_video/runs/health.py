@@ -34,7 +34,7 @@ class Health:
         self.recent: list[dict[str, float]] = []
         self.evaluations: list[dict[str, float]] = []
         self.sounded: list[str] = []
-        self.evaluation_due = False  # a stop came first; the resumed run makes it up
+        self.evaluation_due = False  # true if a preemption skipped one; the resumed run then evaluates first
 
     def after_step(self, metrics: Mapping[str, float]) -> list[Alarm]:
         if "entropy" not in metrics:  # every row was skipped
@@ -87,7 +87,7 @@ class Health:
             )
 
     def _step_alarms(self, start: dict[str, float], now: dict[str, float]) -> Iterator[Alarm]:
-        # A model that has learnt the task is rightly surer, and may be briefer.
+        # A model that has learnt the task has lower entropy for good reason, and may give shorter replies.
         learning = now.get("rollout_accuracy", 0) >= min(start.get("rollout_accuracy", 1) + _NOTABLE, _SOLVED)
         distills = "teacher_entropy" in start
         if not learning and now["entropy"] < _COLLAPSED * min(start["entropy"], start.get("teacher_entropy", math.inf)):

@@ -1,39 +1,39 @@
 """The progress bar: time left, and the few numbers worth watching. The rest is in metrics.jsonl."""
 
-from typing import Any
-
 from tqdm import tqdm
-from transformers import ProgressCallback, Trainer, TrainerCallback
+from transformers import ProgressCallback, Trainer, TrainerCallback, TrainerState
 
 _WATCHED = ("loss", "completion_length", "rollout_accuracy")
 
 
 class ProgressBar(TrainerCallback):
     def __init__(self) -> None:
-        self.bar: Any = None
+        self.bar: tqdm | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         if state.is_world_process_zero:
             # `initial` keeps a resumed run's earlier steps out of the estimate of time left.
             self.bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         if self.bar is not None:
             self.bar.update()
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if self.bar is None:
+    def on_log(
+        self, args: object, state: TrainerState, control: object, logs: dict[str, float] | None = None, **_: object
+    ) -> None:
+        if self.bar is None or not logs:
             return
         if "loss" in logs:
             self.bar.set_postfix({name: f"{logs[name]:.4g}" for name in _WATCHED if name in logs})
-        elif found := [f"{name} {value:.4g}" for name, value in logs.items() if name.endswith("accuracy")]:
-            self.bar.write(f"Step {state.global_step}: {', '.join(found)}")
+        elif accuracies := [f"{name} {value:.4g}" for name, value in logs.items() if name.endswith("accuracy")]:
+            self.bar.write(f"Step {state.global_step}: {', '.join(accuracies)}")
 
-    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_evaluate(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         if self.bar is not None and not self.bar.n:
             self.bar.reset()  # or the first evaluation would pass for the first step
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(self, args: object, state: TrainerState, control: object, **_: object) -> None:
         if self.bar is not None:
             self.bar.close()
             self.bar = None

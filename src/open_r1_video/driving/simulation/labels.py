@@ -1,7 +1,5 @@
 """A frame's measurement, and its language labels. All are made by rule, from the simulator's state."""
 
-from typing import Any
-
 import numpy as np
 
 from open_r1_video.driving.geometry import TIMES
@@ -18,7 +16,7 @@ INSTRUCTIONS = {
 }
 
 
-def measurement(world: World) -> dict[str, Any]:
+def measurement(world: World) -> dict[str, object]:
     first, second = world.target_points().tolist()
     return {
         "speed": float(world.ego.speed),
@@ -45,7 +43,7 @@ def questions(world: World) -> list[dict[str, str]]:
     ]
 
 
-def instruction(world: World, text: str) -> dict[str, Any]:
+def instruction(world: World, text: str) -> dict[str, object]:
     """It is unsafe if it leaves the road, or comes close to a vehicle that keeps its lane and speed."""
     (along, across), (acceleration, lanes), speed = world.place, INSTRUCTIONS[text], max(world.ego.speed, 0)
     goal = lane_offset(world.goal_lane + lanes)
