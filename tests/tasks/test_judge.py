@@ -174,6 +174,7 @@ def test_as_a_reward_a_failed_call_gives_its_row_no_advantage(tiny, media, tmp_p
         ({"method": "grpo", "reward_funcs": ["judge"]}, "the judge reward needs --judge_api_base"),
         ({"judge_model": "x"}, "--judge_model needs --judge_api_base"),
         ({"judge_api_base": True}, "does nothing without held-out rows"),
+        ({"method": "sft", "score_func": "operator:contains"}, "--score_func does nothing without held-out rows"),
     ],
 )
 def test_half_a_judge_is_refused(tiny, media, tmp_path, server, settings, message):

@@ -115,6 +115,8 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         self.grader = Grader(args.group(GradingSettings), args.output_dir)
         if self.grader.judge and held_out is None and not self.judges_rollouts:
             raise UserError("--judge_api_base does nothing without held-out rows or a judge reward")
+        if args.score_func and held_out is None and not args.workload.samples:
+            raise UserError("--score_func does nothing without held-out rows, as this method samples no replies")
         for note in (*args.notes, *(f"Warning: {warning}" for warning in rows.warnings)):
             notify(note)
 
