@@ -64,14 +64,11 @@ class DrivingTrainer(VideoTrainer[DrivingConfig, MicroBatch]):
     def load_data(
         cls, args: DrivingConfig, train: GivenRows | None = None, held_out: GivenRows | None = None
     ) -> tuple[SampleSet, SampleSet | None]:
-        if isinstance(train, SampleSet):
-            return train, held_out if isinstance(held_out, SampleSet) else None
-        if sum(map(bool, (held_out is not None, args.eval_data_dir or args.eval_jsonl_path, args.eval_ratio))) > 1:
-            raise UserError("give only one of --eval_data_dir or --eval_jsonl_path, --eval_ratio and eval_dataset")
-
         def load(
             given: GivenRows | None, folders: str | None, files: str | None, listed_in: str | None = None
         ) -> SampleSet:
+            if isinstance(given, SampleSet):
+                return given
             if given is None:
                 scenes = driving_data.load_scenes(folders, files, args.image_base_dir)
             else:
@@ -79,6 +76,10 @@ class DrivingTrainer(VideoTrainer[DrivingConfig, MicroBatch]):
             scenes.require_usable(args.max_skipped_ratio, listed_in)
             return scenes
 
+        if isinstance(train, SampleSet):
+            return train, None if held_out is None else load(held_out, None, None)
+        if sum(map(bool, (held_out is not None, args.eval_data_dir or args.eval_jsonl_path, args.eval_ratio))) > 1:
+            raise UserError("give only one of --eval_data_dir or --eval_jsonl_path, --eval_ratio and eval_dataset")
         data = load(train, args.data_dir, args.jsonl_path, args.output_dir if args.should_save else None)
         seed = args.seed if args.data_seed is None else args.data_seed
         if args.eval_ratio:
@@ -185,7 +186,8 @@ class DrivingTrainer(VideoTrainer[DrivingConfig, MicroBatch]):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder, args = Path(output_dir or self.args.output_dir), self.args
-        weights = {name: zero.whole(parameter) for name, parameter in self.step.student.adaptors.named_parameters()}
+        adaptors = self.step.student.get_submodule("adaptors")
+        weights = {name: zero.whole(parameter) for name, parameter in adaptors.named_parameters()}
         if args.should_save:
             with explaining_failed_write(folder):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -199,7 +201,7 @@ class DrivingTrainer(VideoTrainer[DrivingConfig, MicroBatch]):
 
     def load_state(self, folder: Path) -> None:
         design.require_same(folder, self.args.design)
-        design.load_weights(folder, self.step.student.adaptors)
+        design.load_weights(folder, self.step.student.get_submodule("adaptors"))
 
     def _result(self, row: Inputs, route: float, speed: float, text: torch.Tensor, logged: bool) -> RowResult:
         origin, sums = row.seen.scene.origin, {"route_loss": (route, 1), "speed_loss": (speed, 1)}

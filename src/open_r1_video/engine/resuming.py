@@ -92,7 +92,7 @@ def model_inputs(args: RunConfig) -> dict[str, str]:
     """The folders that the run reads weights from, each with its flag."""
     rewards = {each: "--reward_funcs" for each in getattr(args, "reward_funcs", ()) if isinstance(each, str)}
     named = {args.workload.teacher_model_path: "--teacher_model_path", args.model_name_or_path: "--model_name_or_path"}
-    return {os.path.expanduser(path): flag for path, flag in {**rewards, **named}.items() if path}
+    return {os.path.expanduser(path): flag for path, flag in [*rewards.items(), *named.items()] if path}
 
 
 def changes_since(folder: Path, args: RunConfig, samples: int) -> list[str]:

@@ -249,7 +249,7 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
     def create_scheduler(self, *arguments: Any, **options: Any) -> LRScheduler:
         """Trainer calls this just before it loads a checkpoint's optimizer."""
         scheduler = super().create_scheduler(*arguments, **options)
-        if self._has_own_optimizer and getattr(self.optimizer, "param_groups", None):
+        if self._has_own_optimizer and self.optimizer and getattr(self.optimizer, "param_groups", None):
             self._hyperparameters = Hyperparameters(self.optimizer, scheduler)
         return scheduler
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from peft import PeftModel
+from transformers import PreTrainedModel
 
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.samples import Sample
@@ -59,7 +60,7 @@ class LocalModel:
             ) from error
 
     @functools.cached_property
-    def model(self) -> torch.nn.Module:
+    def model(self) -> PreTrainedModel:
         args, device = self.args, self.device
         if device.type != "cpu":
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))

@@ -30,7 +30,8 @@ def read_mixture(given: str | os.PathLike[str] | Mapping[str, object], flag: str
         path = Path(given).expanduser().absolute()
         sources, where, folder = read_yaml(path), f"{flag} {given}", str(path.parent)
         # YAML keeps only the last of two equal keys, which would lose a source.
-        names = Counter(key.value for key, _ in yaml.compose(path.read_bytes()).value) if sources else Counter()
+        root = yaml.compose(path.read_bytes())
+        names = Counter(key.value for key, _ in root.value) if root and sources else Counter()
         if twice := [name for name, count in names.items() if count > 1]:
             raise UserError(f"{where} has two sources called {twice[0]}")
     if not sources:
