@@ -52,6 +52,24 @@ def test_a_resume_keeps_exactly_the_whole_lines_up_to_its_step(tmp_path_factory,
     assert read_lines(path) == [*(line for line in whole if line["step"] <= step), {"step": step + 1}]
 
 
+@pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts.jsonl"])
+@pytest.mark.parametrize(
+    "resave",
+    [
+        lambda lines: json.dumps(lines, indent=1).encode(),
+        lambda lines: "\n".join(map(json.dumps, lines)).encode("utf-16"),
+    ],
+    ids=["array", "utf-16"],
+)
+def test_a_resume_sets_aside_a_log_that_it_cannot_read(tmp_path, capsys, name, resave):
+    folder = write_run(tmp_path / "run", 3, 1)
+    (folder / name).write_bytes(saved := resave(read_lines(folder / name)))
+    RunFiles(str(folder), 2).add(name, 3, [{}])
+    assert [(path.name, path.read_bytes()) for path in folder.glob("kept-*")] == [(f"kept-1-{name}", saved)]
+    assert read_lines(folder / name) == [{"step": 3}]
+    assert f"kept as kept-1-{name}" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "job",
     [

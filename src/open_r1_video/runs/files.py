@@ -1,6 +1,7 @@
 """The logs in a run's folder. Only rank 0 writes them."""
 
 import hashlib
+import itertools
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,8 @@ import yaml
 
 from open_r1_video.data.dataset import SKIPPED_FILE, Skip
 from open_r1_video.data.formats.files import read_lines, write_lines
-from open_r1_video.runs.long_log import Record, drop_steps_after
+from open_r1_video.errors import notify
+from open_r1_video.runs.long_log import Record, drop_steps_after, has_record
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -30,6 +32,9 @@ class RunFiles:
         """Keep what was logged up to `step`. A resumed run logs the later steps again, and each must stand once."""
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
+        if step:
+            for name in (METRICS_FILE, WARNINGS_FILE, ROLLOUTS_FILE, SKIPPED_FILE):
+                _keep_if_unreadable(self.folder / name)
         for name in (METRICS_FILE, WARNINGS_FILE):
             self._replace(name, [line for line in self._earlier(name, step) if line.get("step", 0) <= step])
         if step:
@@ -73,6 +78,14 @@ class RunFiles:
         draft = self.folder / f"{name}.tmp"
         write_lines(draft, records)
         os.replace(draft, self.folder / name)
+
+
+def _keep_if_unreadable(log: Path) -> None:
+    """A resume writes back the lines that it can read, which would empty a log that was saved in another form."""
+    if log.is_file() and log.stat().st_size and not has_record(log):
+        names = (log.with_name(f"kept-{number}-{log.name}") for number in itertools.count(1))
+        kept = log.rename(next(name for name in names if not name.exists()))
+        notify(f"Warning: {log} has no line that is a JSON object. It is kept as {kept.name}, and starts afresh.")
 
 
 def _finite(value: Any) -> Any:

@@ -35,6 +35,11 @@ def records_at(path: Path, offsets: Iterable[int]) -> Iterator[Record]:
             yield record
 
 
+def has_record(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _next_record(file, 0) is not None
+
+
 def drop_steps_after(path: Path, step: int) -> None:
     """Cut off later steps, and any line that a kill left unfinished. Steps only rise, so a few lines are read."""
     path.touch()
