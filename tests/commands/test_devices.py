@@ -17,7 +17,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def no_usable_gpu(monkeypatch):
-    for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE"):
+    for name in ("CUDA_VISIBLE_DEVICES", "SLURM_GPUS_ON_NODE", "CROSS_RANK"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available=False: None)
     monkeypatch.setattr(devices, "driver_version", lambda: "")
@@ -48,6 +48,17 @@ def test_only_gpus_that_were_given_are_missed(monkeypatch, visible, on_node, nam
             devices.choose_device()
     else:
         assert devices.choose_device() == CPU
+
+
+@pytest.mark.parametrize(
+    ("driver", "on_node", "named"),
+    [("", "", None), ("550.54.15", "", "CUDA_VISIBLE_DEVICES=0,1"), ("", "2", "SLURM_GPUS_ON_NODE=2")],
+)
+def test_the_deepspeed_launchers_own_numbering_is_no_gpu(monkeypatch, driver, on_node, named):
+    for name, value in {"CROSS_RANK": "0", "CUDA_VISIBLE_DEVICES": "0,1", "SLURM_GPUS_ON_NODE": on_node}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(devices, "driver_version", lambda: driver)
+    assert devices.gpu_allocation() == named
 
 
 def test_a_usable_gpu_is_taken_unless_the_cpu_is_asked_for(monkeypatch):

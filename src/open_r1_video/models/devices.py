@@ -19,14 +19,17 @@ def choose_device(use_cpu: bool = False) -> torch.device:
     if device is None and not use_cpu and (allocation := gpu_allocation()):
         raise UserError(
             f"{allocation} gives this job GPUs, but torch cannot use them: {why_no_gpu(driver_version())}. "
-            "To run on the CPU, empty CUDA_VISIBLE_DEVICES or give --use_cpu true"
+            "To run on the CPU, give --use_cpu true"
         )
     return device or torch.device("cpu")
 
 
 def gpu_allocation() -> str | None:
     """The variable that gives this process GPUs, with its value. CUDA_VISIBLE_DEVICES can also hide SLURM's."""
-    name = "CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "SLURM_GPUS_ON_NODE"
+    # DeepSpeed's launcher, which sets CROSS_RANK, numbers its ranks in that variable even on a machine without GPUs.
+    only_numbers_ranks = "CROSS_RANK" in os.environ and not driver_version()
+    is_given = "CUDA_VISIBLE_DEVICES" in os.environ and not only_numbers_ranks
+    name = "CUDA_VISIBLE_DEVICES" if is_given else "SLURM_GPUS_ON_NODE"
     none = ("", "-1", "nodevfiles", "none", "void") if name == "CUDA_VISIBLE_DEVICES" else ("", "0")
     value = os.environ.get(name, "").strip()
     return None if value.lower() in none else f"{name}={value}"
