@@ -30,8 +30,8 @@ def test_a_resumed_run_counts_as_an_unbroken_one(tiny, media, tmp_path):
 def test_a_run_that_stopped_for_bad_files_goes_on_once_they_are_mended(tiny, media, tmp_path):
     shutil.copy(media / "broken.mp4", tmp_path / "clip.mp4")
     rows = [r2_row(number, "clip.mp4") for number in range(8)]
-    with pytest.raises(UserError, match="4 of 8 rows were skipped"):
+    with pytest.raises(UserError, match=r"4 of 8 rows were skipped.* mend their files, add --allow_changed_data true"):
         train(tiny(), rows, tmp_path, tmp_path / "run", **IN_ORDER)
     shutil.copy(media / "short.mp4", tmp_path / "clip.mp4")
-    train(tiny(), rows, tmp_path, tmp_path / "run", resume="auto", **IN_ORDER)
+    train(tiny(), rows, tmp_path, tmp_path / "run", resume="auto", allow_changed_data=True, **IN_ORDER)
     assert counts(tmp_path / "run") == [2, 4, 4, 4]

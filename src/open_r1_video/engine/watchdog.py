@@ -97,7 +97,10 @@ class Watchdog:
             return ""
         limit = "which leaves none" if none_left else "more than --max_skipped_ratio allows"
         listed = os.path.join(self.args.output_dir, SKIPPED_FILE)
-        return f"{count} of {data.rows} rows were skipped, {limit}; {listed} says why."
+        return (
+            f"{count} of {data.rows} rows were skipped, {limit}; {listed} says why. "
+            "If you mend their files, add --allow_changed_data true."
+        )
 
 
 def drop_gradient_unless_finite(model: nn.Module, wrapped: nn.Module, args: RunConfig) -> bool:
