@@ -107,12 +107,16 @@ def test_each_strategy_uploads_a_model_that_loads(hub, tiny, media, tmp_path, st
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_an_uploaded_checkpoint_resumes(hub, tiny, media, tmp_path, lora):
+def test_an_uploaded_checkpoint_resumes(hub, tiny, media, tmp_path, capsys, lora):
     settings = {**STEPS, "teacher": "ema", "use_peft": lora, "optim": "adamw_torch", "learning_rate": 1e-3}
     whole = train(tiny(), ROWS, media, tmp_path / "run", **settings, **PUSH, hub_strategy="all_checkpoints")
     checkpoint = hub.download(tmp_path / "download") / "checkpoint-1"
     resumed = train(tiny(), ROWS, media, tmp_path / "again", **settings, resume=str(checkpoint))
     assert_same_weights(weights(resumed.model), weights(whole.model))
+    said = capsys.readouterr().err
+    assert ("no record of its rows" in said, "and is now" in said) == (True, False)
+    with pytest.raises(UserError, match="was saved with --optim adamw_torch"):
+        train(tiny(), ROWS, media, tmp_path / "other", **settings | {"optim": "sgd"}, resume=str(checkpoint))
 
 
 def test_a_direct_push_uploads_a_whole_driving_model(hub, tiny, media, tmp_path):
@@ -178,7 +182,7 @@ def test_a_run_tells_swanlab_when_its_command_holds_the_token(tiny, media, tmp_p
 def test_swanlabs_files_hold_the_command_unless_it_is_secret(tmp_path):
     script = f"""
 import os, runpy
-Log = runpy.run_path({str(ROOT / "src/open_r1_video/trainer/swanlab_log.py")!r})["SwanLabLog"]
+Log = runpy.run_path({str(ROOT / "src/open_r1_video/runs/swanlab_log.py")!r})["SwanLabLog"]
 for name in ("plain", "secret"):
     os.mkdir(name)
     Log(name, None, {{}}, False, name == "secret").finish(None)

@@ -86,8 +86,9 @@ def changed_settings(checkpoint: Path, args: RunConfig) -> list[Change]:
     if (adapter := checkpoint / "adapter_config.json").exists():  # the first release did not record a `peft_config`
         saved = json.loads(adapter.read_bytes())
         was.update(lora_r=saved["r"], lora_alpha=saved["lora_alpha"], lora_dropout=saved["lora_dropout"])
-    own = set(dataclasses.fields(args)) - set(dataclasses.fields(TrainingArguments))
-    was = {each.name: each.default for each in own if each.default is not dataclasses.MISSING} | was  # added since
+    if "output_dir" in was:  # what a whole record lacks was added since; an uploaded one is left without its text
+        own = set(dataclasses.fields(args)) - set(dataclasses.fields(TrainingArguments))
+        was = {each.name: each.default for each in own if each.default is not dataclasses.MISSING} | was
     names = [name for name in sorted(was) if name in now and (args.use_peft or name not in _LORA_SETTINGS)]
     changed = (name for name in names if _meaning(name, was[name]) != _meaning(name, now[name]))
     return [Change(name, was[name], now[name], effect_of(name)) for name in changed]

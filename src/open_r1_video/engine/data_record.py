@@ -16,6 +16,7 @@ from open_r1_video.errors import UserError, notify
 from open_r1_video.runs.files import CONFIG_FILE
 
 RECORD_FILE = "data.json"
+_UNCHECKED = "an uploaded checkpoint has no record of its rows or prompts, so a change in them would go unnoticed"
 
 
 class Record(TypedDict):
@@ -28,7 +29,7 @@ class Record(TypedDict):
 
 
 def read_record(checkpoint: Path) -> Record | None:
-    """None for a checkpoint of the first release."""
+    """None for a checkpoint of the first release, or an uploaded one."""
     file = checkpoint / RECORD_FILE
     return json.loads(file.read_bytes()) if file.is_file() else None
 
@@ -70,7 +71,9 @@ class DataRecord:
             notes = ["the evaluation rows have changed, so earlier scores do not compare"] if other_evaluation else []
         else:
             changes, leaks = self._changes_since_first_release(folder, settings.get("eval_ratio"))
-            notes = first_release.read_differently([*self.samples, *self.held_out.samples])
+            is_upload = "output_dir" not in settings  # which leaves the record behind
+            everything = [*self.samples, *self.held_out.samples]
+            notes = [_UNCHECKED] if is_upload else first_release.read_differently(everything)
         # Flags that choose a subset say by themselves that other rows are meant.
         subset = ["max_train_samples", *(("seed", "data_seed") if args.max_train_samples else ())]
         is_meant = not leaks and any(settings.get(name) != getattr(args, name) for name in subset)

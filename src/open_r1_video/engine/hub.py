@@ -39,6 +39,7 @@ _MODEL = (*_WEIGHTS, *_DRIVING, *_CONFIGS, *_TOKENIZER, *_TEMPLATES, CONFIG_FILE
 _TRAINER_STATE = "trainer_state.json"
 _OPTIMIZER = ("optimizer.pt", "scheduler.pt", "scaler.pt", "latest", "global_step*/*_states.pt")
 _RESUME = (*_OPTIMIZER, "rng_state*.pth", "teacher-*-of-*.safetensors", "health.json", _TRAINER_STATE, MANIFEST)
+_FIXED_CHOICES = ("optim", "lr_scheduler_type", "teacher")  # settings that a resume must compare
 _STAGING_PREFIX = "_hub_upload_"
 
 
@@ -161,9 +162,10 @@ def _upload(
 def _stage(source: Path, target: Path) -> None:
     """Make the file as it is to be uploaded. It stays whole if its checkpoint is deleted in the meantime."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    if source.name == CONFIG_FILE:  # any text may be a path or a prompt
-        settings = yaml.safe_load(source.read_bytes())
-        write_config(target.parent, {name: value for name, value in settings.items() if isinstance(value, int | float)})
+    if source.name == CONFIG_FILE:  # free text may be a path or a prompt
+        settings = yaml.safe_load(source.read_bytes()).items()
+        kept = {name: value for name, value in settings if isinstance(value, int | float) or name in _FIXED_CHOICES}
+        write_config(target.parent, kept)
     elif source.name == MANIFEST:
         manifest = json.loads(source.read_bytes())
         staged = [name for name in manifest["files"] if (target.parent / name).exists()]
