@@ -145,6 +145,7 @@ def test_no_module_hides_another_when_a_command_runs_by_path():
     assert not names & sys.stdlib_module_names
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["out", "out/adapter", "out/checkpoint-3"])
 def test_evaluation_uses_the_trained_weights_and_the_training_prompts(basics, media, tmp_path, folder):
     shape = {"prompt_template": "Q: {question}", "completion_prefix": "So", "max_frames": 2, "max_completion_length": 4}

@@ -151,6 +151,7 @@ def its_loss(log_p, log_q, tokens, args):
     return (log_q.exp() * (log_q - log_p)).sum(-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["full", "top_k", "k3"])
 def test_the_recipe_gives_its_loss_and_gradients(tiny, media, tmp_path, method):
     recipe = cli.parse_settings(SDPOConfig, ["--config=sdpo_self_eval", f"--divergence_method={method}"], "")

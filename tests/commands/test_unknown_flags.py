@@ -38,6 +38,7 @@ def test_all_unknown_keys_are_named(tmp_path):
 VALUES = st.sampled_from([[], ["1"], ["-2e-3"], ["a", "b"], ["- a list"], ["x=y"]])
 
 
+@pytest.mark.slow
 @given(st.dictionaries(st.from_regex(r"--q[a-z_]{0,8}", fullmatch=True), VALUES, min_size=2, max_size=5))
 def test_unknown_flags_are_named_in_order_and_their_values_are_not(unknown):
     words = [word for flag, values in unknown.items() for word in (flag, *values, "--fps=2")]

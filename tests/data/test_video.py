@@ -65,6 +65,7 @@ def test_decord_reads_plain_files_and_gives_what_pyav_gives(media, tmp_path):
         assert np.array_equal(fast, plain)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     "name",

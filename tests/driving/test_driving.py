@@ -77,6 +77,7 @@ def all_weights(folder):
     return saved_weights(folder) | load_file(folder / "driving.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("design", ["speed_token", "base", "picture"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_row_equals_its_unbatched_output_and_gradients_reach_each_encoder(tiny, media, tmp_path, family, design):
@@ -178,6 +179,7 @@ def test_a_count_that_does_not_match_names_the_row_and_a_labels_placeholder_stay
     assert [token for token in tokens if token in tasks.TOKENS] == ["<TARGET_POINT>"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "design", "lora"),
     [("qwen3", "speed_token", False), ("intern", "text", True), ("smol", "base", True), ("qwen2", "picture", False)],

@@ -48,6 +48,7 @@ def test_leaving_the_road_and_running_into_a_vehicle_are_unsafe():
     assert safe() == [True, False, False, True]
 
 
+@pytest.mark.slow
 def test_the_follower_keeps_to_good_waypoints_and_bad_ones_leave_the_road():
     def slowly(route):
         return lambda scenes: [Prediction("", route(scene), straight_ahead(3 * TIMES)) for scene in scenes]

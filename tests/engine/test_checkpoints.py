@@ -38,6 +38,7 @@ def test_the_private_method_that_we_extend_is_unchanged():
     assert "self.args.save_total_limit" in inspect.getsource(Trainer._save_checkpoint)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_the_saved_model_loads_with_plain_transformers(tiny, media, tmp_path, family, lora):
@@ -57,6 +58,7 @@ def test_the_saved_model_loads_with_plain_transformers(tiny, media, tmp_path, fa
         torch.testing.assert_close(model(input_ids=ids).logits, trainer.model(input_ids=ids).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "teacher", "lora"),
     [

@@ -50,6 +50,7 @@ def counted_roll_outs():
     return mock.patch("open_r1_video.engine.step.roll_out", wraps=roll_out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_gpus_way_of_decoding_gives_the_same_tokens(tiny, media, tmp_path, family):
     bench = Bench(tiny(family), unlike_rows(), media, tmp_path)
@@ -95,6 +96,7 @@ def test_decoding_leaves_the_models_attention_as_it_was(tiny, media, tmp_path, a
     assert decoder.config._attn_implementation == attention
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("pace", [DecodeSchedule(), DecodeSchedule(5, 4, 16)], ids=["cpu", "gpu"])
 @torch.no_grad()
@@ -228,6 +230,7 @@ def test_drawing_ahead_samples_with_the_older_weights_and_encodes_once(tiny, med
     assert sum(visual.media.source.endswith("short.mp4") for visual in encoded) <= 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("freeze_vision", [True, False])
 def test_a_run_resumed_between_two_draws_ends_as_an_unbroken_one(tiny, media, tmp_path, freeze_vision):
     settings = {

@@ -78,6 +78,7 @@ def hub(monkeypatch, tmp_path):
     assert holding(contents(tmp_path), TOKEN) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "lora", "commits", "folders"),
     [

@@ -68,7 +68,7 @@ def test_resuming_a_finished_run_takes_no_step_and_refuses_what_it_cannot_apply(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["python", "template"])
+@pytest.mark.parametrize("how", [pytest.param("python", marks=pytest.mark.exhaustive), "template"])
 def test_sigterm_to_every_process_saves_and_the_next_start_goes_on(inputs, tmp_path, how):
     settings, output = flags(**LONG, max_steps=12), tmp_path / "my run"
     command = [sys.executable, SDPO, "--resume_from_checkpoint=auto"]
@@ -135,7 +135,7 @@ cli.run(sdpo.main)
 @pytest.mark.parametrize(
     ("error", "message"),
     [
-        ("KeyError('only here')", "KeyError: 'only here'"),
+        pytest.param("KeyError('only here')", "KeyError: 'only here'", marks=pytest.mark.exhaustive),
         ("__import__('torch').OutOfMemoryError('CUDA')", "error on rank 1: out of memory. These would help"),
     ],
 )
@@ -147,6 +147,7 @@ def test_a_rank_that_fails_ends_the_job_with_its_error(inputs, tmp_path, error, 
     assert message in said
 
 
+@pytest.mark.slow
 def test_out_of_memory_names_the_settings_that_would_help(inputs, tmp_path):
     soft, hard = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**30, hard))
@@ -158,7 +159,11 @@ def test_out_of_memory_names_the_settings_that_would_help(inputs, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("room", [0.1, 0.3, 0.7], ids=["in a log", "in the weights", "in the optimizer"])
+@pytest.mark.parametrize(
+    "room",
+    [pytest.param(0.1, marks=pytest.mark.exhaustive), 0.3, pytest.param(0.7, marks=pytest.mark.exhaustive)],
+    ids=["in a log", "in the weights", "in the optimizer"],
+)
 def test_a_full_disk_is_one_line_and_leaves_the_previous_checkpoint_whole(inputs, tmp_path, room):
     settings = flags(**{**SETTINGS, "save_strategy": "steps", "optim": "adamw_torch"}, save_steps=1)
     sdpo.main([*inputs, *settings, "--max_steps=1", f"--output_dir={tmp_path}/sized"])

@@ -83,6 +83,7 @@ def assert_recorded_settings_were_used(run, folder):
     assert used == {name: settings[name] for name in used}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in range(2, 12))])
 def test_no_finished_checkpoint_is_lost_and_no_unused_setting_is_recorded(tiny, tmp_path, seed):
     rng, run, tidied, starts = random.Random(seed), tmp_path / "run", [], 0

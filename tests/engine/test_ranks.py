@@ -101,7 +101,7 @@ def test_a_step_keeps_its_rows_on_ranks_that_do_not_divide_it(tiny, media, tmp_p
     check_combinations(tiny, media, tmp_path, "zero3", PAIRWISE[2:3], ranks)
 
 
-@pytest.mark.parametrize("name", ["zero2", "zero3"])
+@pytest.mark.parametrize("name", [pytest.param("zero2", marks=pytest.mark.exhaustive), "zero3"])
 def test_resuming_clipping_bf16_and_a_spoilt_step(tiny, media, tmp_path, name):
     common = {"model": tiny(tied=False), "media": media, "deepspeed": engine(name), "teacher": "ema"}
     saving = {**ADAM, "save_strategy": "steps", "save_steps": 2, "num_train_epochs": 2}

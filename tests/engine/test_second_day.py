@@ -102,6 +102,7 @@ def test_a_limit_of_one_keeps_the_newest_and_the_best(go, tmp_path):
         assert yaml.safe_load((folder / "config.yaml").read_bytes())["save_total_limit"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("removed", ["optimizer.pt", "checkpoint.json"])
 def test_a_tidied_checkpoint_is_never_deleted(copy, removed):
     run = copy("full-finished")
@@ -139,6 +140,7 @@ def test_a_checkpoint_that_is_also_the_model_outlasts_the_limit(copy):
     assert names(run) == ["checkpoint-2", "checkpoint-4"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
 def test_a_moved_run_keeps_its_best_checkpoint(go, tmp_path, move):
     settings = {"eval_steps": 1, "save_total_limit": 1, "load_best_model_at_end": True}
@@ -330,6 +332,7 @@ def test_overwriting_an_unfinished_run_needs_a_clear_wish(copy):
     assert metrics(run)[:2] == lines[:2]  # lines hold their timings, so it has resumed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("requested", ["auto", None])
 def test_a_requeued_job_never_overwrites_itself(go, tmp_path, monkeypatch, requested):
     def start(job, restarts, *callbacks):
@@ -345,6 +348,7 @@ def test_a_requeued_job_never_overwrites_itself(go, tmp_path, monkeypatch, reque
     assert start("8", "1")[0] != finished[0]  # another job, requeued before it had saved anything
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["", "checkpoint-2", "auto", "config"])
 def test_a_moved_runs_folder_is_enough_to_resume_it(copy, halfway, given):
     run, before = copy("lora"), contents(halfway / "lora")

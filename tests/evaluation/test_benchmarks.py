@@ -79,6 +79,7 @@ def test_videomme_is_the_mean_over_rows_and_shows_the_cues_that_cover_a_frame(mo
     assert "2 of videomme_subtitles's 4 rows have no subtitle file" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_mvbench_is_the_mean_over_its_tasks_and_an_empty_reply_is_wrong(model, tmp_path):
     [result] = model.run("mvbench").values()
     assert (result["score"], result["rows"]) == (approx((19 + 2 / 4) / 20), 23)

@@ -32,6 +32,7 @@ def test_evaluation_gives_the_replies_of_greedy_generate(tiny, media, tmp_path, 
     assert len({line["response"] for line in lines}) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_step_in_bf16_is_close_to_one_in_fp32(tiny, media, tmp_path, family, lora):

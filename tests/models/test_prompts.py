@@ -141,6 +141,7 @@ def test_every_time_in_a_prompt_is_true(build, tmp_path, frames):
     assert [float(t) for t in re.findall(r"<([\d.]+) seconds>", teacher)] == pytest.approx(expected, abs=0.16)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "patch"), [("qwen3", 16), ("qwen2_5", 14)])
 @pytest.mark.parametrize(
     "settings",
@@ -172,6 +173,7 @@ def test_key_frames_have_the_students_size_unless_bounded(build):
     assert {frame.size for frame in frames} == {(96, 128)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_context_gives_way_in_order_and_no_vision_span_is_cut(build, families, family):
     row = r2_row(0, "long.mp4")

@@ -171,6 +171,7 @@ def test_the_trainers_example(tiny, media, tmp_path, monkeypatch):
     assert Path("output/sdpo/model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_the_feedback_example(tiny, media, tmp_path):
     (tmp_path / "checks.py").write_text(blocks("docs/sdpo.md", "python")[0])
     train(tiny(), [r2_row(0)], media, tmp_path / "run", feedback_func=f"{tmp_path}/checks.py:explain")

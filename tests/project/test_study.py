@@ -126,7 +126,7 @@ def test_wrong_settings_are_refused(words, message):
         study.main(words)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_study_on_a_users_model_and_rows_goes_on_where_it_stopped(tiny, media, tmp_path):
     files = {
         split: write_rows(tmp_path / f"{split}.jsonl", [r2_row(number, video) for number in range(count)])

@@ -94,6 +94,7 @@ def test_the_stored_runs_moved_far_more_than_the_tolerance(name, stored):
     assert max((after[key] - before[key]).abs().max() for key in before.keys() & after) > 500 * TOLERANCE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHECKPOINTED)
 def test_a_checkpoint_resumes_and_ends_where_the_unbroken_run_did(name, stored, tmp_path):
     assert_resumes(runs.run, runs.TRAINING[name][0], name, stored, tmp_path)
@@ -113,6 +114,7 @@ def test_the_same_flags_give_the_released_weights(name, stored, today):
 
 
 # The other runs' configs are read when they resume.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ema", "driving"])
 def test_a_released_config_repeats_its_run(name, stored, tmp_path):
     command = runs.TRAINING[name][0]

@@ -192,6 +192,7 @@ class Preempt(TrainerCallback):
         os.kill(os.getpid(), signal.SIGUSR1)
 
 
+@pytest.mark.slow
 def test_a_run_preempted_at_every_step_evaluates_and_warns_as_an_unbroken_one(tiny, media, tmp_path):
     run, settings = (tiny(), unlike_rows(), media), {**EVALUATED, "eval_steps": 2, "save_strategy": "steps"}
     with accuracies([0.3, 0.9, 0.6, 0.9, 0.3, 0.3], [1, 1, 1, 1, 0.5, 0.5]):

@@ -81,6 +81,7 @@ def test_long_feedback_gives_way_with_the_key_frames_and_the_answer_stays(tiny, 
     assert all(section in prompt for section in ("[Correct Answer]", "[Feedback]"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("body", "message"), [("1 / 0", "raised ZeroDivisionError"), ("0.5", "returned a float")])
 def test_a_faulty_feedback_function_is_named_with_the_row(tiny, tmp_path, body, message):
     (tmp_path / "mine.py").write_text(f"def judge(completion, row):\n    return {body}\n")

@@ -67,6 +67,7 @@ def trl_loss(args, log_p, sampled, reference, advantage):
     return GRPOTrainer._compute_loss(stub, None, inputs), stub._metrics["train"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -132,6 +133,7 @@ def test_advantages_are_centred_within_the_rollouts_that_have_a_reward(rewards):
     assert all(value == 0 for value, reward in zip(found, rewards, strict=True) if reward is None or not spread)
 
 
+@pytest.mark.slow
 def test_it_raises_a_reward_and_encodes_a_groups_video_once(tiny, media, tmp_path):
     settings = {**GRPO, "optim": "adamw_torch", "learning_rate": 1e-2, "num_generations": 8, "max_steps": 35}
     trainer = make_trainer(tiny(), [r2_row(0)], media, tmp_path, **settings)
@@ -148,6 +150,7 @@ def test_distillation_gives_a_signal_where_a_whole_group_is_wrong(tiny, media, t
     assert (largest_change(saved_weights(tiny()), weights(trainer.model)) > 1e-6) == bool(weight)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one_even_between_iterations(tiny, media, tmp_path):
     settings = {**GRPO, "num_iterations": 2, "rows_per_step": 4, "save_strategy": "steps", "save_steps": 1}
     settings.update(optim="adamw_torch", learning_rate=1e-3, distillation_weight=1, teacher="ema")

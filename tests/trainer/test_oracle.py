@@ -82,18 +82,22 @@ def check_against_oracle(folder, media, output, steps=1, lora=False, **settings)
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
-@pytest.mark.parametrize("family", [*ALL_FAMILIES, "qwen3_thinking"])
+@pytest.mark.parametrize(
+    "family", [*(pytest.param(each, marks=pytest.mark.slow) for each in ALL_FAMILIES), "qwen3_thinking"]
+)
 def test_loss_and_gradients_equal_the_oracles(tiny, media, tmp_path, family, tied):
     model = AutoModelForImageTextToText.from_pretrained(tiny(family, tied))
     assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
     check_against_oracle(tiny(family, tied), media, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_a_training_tower_with_an_ema_teacher_equals_the_oracle(tiny, media, tmp_path, family):
     check_against_oracle(tiny(family), media, tmp_path, 2, freeze_vision=False, teacher="ema", teacher_ema_rate=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("teacher", ["live", "ema", "frozen"])
 def test_each_teacher_equals_the_oracle_over_several_steps(tiny, media, tmp_path, teacher, lora):
@@ -101,6 +105,7 @@ def test_each_teacher_equals_the_oracle_over_several_steps(tiny, media, tmp_path
     check_against_oracle(tiny(tied=False), media, tmp_path, 3, lora, learning_rate=0.1, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("divergence", DIVERGENCES)
 def test_each_objective_equals_the_oracle(tiny, media, tmp_path, divergence, method):
@@ -108,6 +113,7 @@ def test_each_objective_equals_the_oracle(tiny, media, tmp_path, divergence, met
     check_against_oracle(tiny(), media, tmp_path, divergence_clip=0.05 if method == "top_k" else None, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3", "smol"])
 def test_a_wider_external_teacher_equals_the_oracle(tiny, media, tmp_path, family):
     teacher = tiny(family, tied=False, seed=5, width=64)

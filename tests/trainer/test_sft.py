@@ -70,6 +70,7 @@ def test_only_replies_are_learnt_with_their_tags_repaired_and_their_text_as_text
     assert (learnt.count(tokenizer.eos_token_id), len(passage.prompt.visuals)) == (3, 1)
 
 
+@pytest.mark.slow
 def test_it_fits_a_few_rows_of_several_forms(tiny, media, tmp_path):
     rows = [r2_row("r2"), {"question": "Which?", "options": ["x", "y"], "answer": "x", "video": "other.mp4"}]
     rows.append({"problem": "How many?", "solution": "<answer>7</answer>", "process": "Count.", "path": "still.png"})
@@ -102,7 +103,10 @@ def test_a_resumed_run_equals_an_unbroken_one_and_a_long_reply_is_never_cut(tiny
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("job", "recipe"), [("sft", None), ("grpo", None), ("grpo", "grpo_sdpo_2b")])
+@pytest.mark.parametrize(
+    ("job", "recipe"),
+    [("sft", None), pytest.param("grpo", None, marks=pytest.mark.exhaustive), ("grpo", "grpo_sdpo_2b")],
+)
 def test_the_slurm_templates_reach_their_commands_from_a_spool_folder(tiny, media, tmp_path, job, recipe):
     (tmp_path / "slurm_script").write_text((ROOT / f"slurm/{job}_2b.sbatch").read_text())
     env = {"MODEL_PATH": tiny(), "DATA_PATH": write_rows(tmp_path / "a.jsonl", [r2_row(0)]), "VIDEO_BASE_DIR": media}

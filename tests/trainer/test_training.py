@@ -79,6 +79,7 @@ def test_the_defaults_are_the_documented_ones(tmp_path):
     assert 1 <= args.dataloader_num_workers <= 4
 
 
+@pytest.mark.slow
 def test_metrics_are_means_over_the_logged_steps(tiny, media, tmp_path):
     settings = {"num_train_epochs": 2, "per_device_train_batch_size": 3, "log_rollouts": 3}
     train(tiny(), unlike_rows(), media, tmp_path / "each", **settings)
@@ -106,6 +107,7 @@ def test_a_subset_is_random_and_seeded(tiny, media, tmp_path):
     assert len(chosen[0]) == 5
 
 
+@pytest.mark.slow
 def test_bad_rows_are_skipped_whole_and_listed_once(tiny, media, tmp_path):
     bad = [
         r2_row("gone", "gone.mp4"),
