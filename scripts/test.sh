@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Set up, then lint and test.
-#   --quick  leave out the tests that take several seconds, such as those that start processes
+#   --quick  leave out the tests that take seconds, such as those that start processes
 #   --all    add the exhaustive combinations
 # Other arguments go to pytest.
 set -euo pipefail

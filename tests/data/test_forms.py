@@ -264,6 +264,7 @@ def test_a_row_past_a_limit_costs_that_row(tmp_path):
         MediaReader().size(Media("image", str(tmp_path / "huge.png")))
 
 
+@pytest.mark.slow
 def test_memory_is_proportional_to_the_file(tmp_path):
     peaks = []
     for count in (500, 5000):

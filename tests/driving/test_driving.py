@@ -233,6 +233,7 @@ def test_scores_follow_the_words_and_the_waypoints(tiny, media, tmp_path):
     assert [swerving[name] for name in rates] == [1, 0.5, 0, 0]
 
 
+@pytest.mark.slow
 def test_train_evaluate_and_predict_as_commands(tiny, media, tmp_path, capsys):
     for name, radius in (("left", -30), ("right", 30)):
         write_turn(tmp_path / "set/data" / name, radius, frames=27)

@@ -17,6 +17,7 @@ from open_r1_video.driving.simulation.recording import record_episode
 from open_r1_video.driving.simulation.world import World
 
 
+@pytest.mark.slow
 def test_recorded_labels_agree_with_what_the_expert_then_does(tmp_path):
     for seed in (0, 1, 2):
         record_episode(tmp_path, seed, 70)

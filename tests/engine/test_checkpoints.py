@@ -106,6 +106,7 @@ def test_resuming_does_not_overwrite_later_or_foreign_checkpoints(tiny, media, t
         train(tiny(), unlike_rows(), media, tmp_path / "theirs", resume="auto")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing_save", [1, 3])
 def test_a_failed_save_leaves_the_previous_checkpoint_whole(tiny, media, tmp_path, failing_save):
     settings = {"teacher": "ema", "save_total_limit": 1, **SAVING}

@@ -315,6 +315,7 @@ def read_all(clip, folder):
     return [read(clip, cache, (frame % 8,)).tobytes() for frame in range(40)]
 
 
+@pytest.mark.slow
 def test_processes_share_a_cache_within_its_size(media, tmp_path):
     (tmp_path / "notes.frames").write_bytes(b"x" * 50_000)
     with multiprocessing.get_context("fork").Pool(3) as pool:

@@ -107,6 +107,7 @@ def test_each_strategy_uploads_a_model_that_loads(hub, tiny, media, tmp_path, st
         assert_same_weights(weights(AutoModelForImageTextToText.from_pretrained(folder)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 def test_an_uploaded_checkpoint_resumes(hub, tiny, media, tmp_path, capsys, lora):
     settings = {**STEPS, "teacher": "ema", "use_peft": lora, "optim": "adamw_torch", "learning_rate": 1e-3}

@@ -55,6 +55,7 @@ def test_a_signal_saves_at_the_end_of_the_step_unless_that_is_the_last(tiny, med
     assert train(*run, extras={"callbacks": [SignalAt(3)]}, resume="auto").state.global_step == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["steps", "epoch"])
 def test_resuming_a_finished_run_takes_no_step_and_refuses_what_it_cannot_apply(tiny, media, tmp_path, strategy):
     run, settings = (tiny(), unlike_rows(), media, tmp_path), {"max_steps": 2, "save_strategy": strategy}

@@ -94,6 +94,7 @@ def test_the_estimates_parts_are_the_bytes_that_tensors_hold(tiny, media, tmp_pa
         assert own_bytes(trainer) == estimate.rollout_copy(of_student=is_student)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["sdpo", "grpo"])
 def test_a_run_that_is_short_of_memory_holds_no_copy_in_the_students_pass_and_ends_alike(tiny, media, tmp_path, method):
     settings = {"method": method, "teacher": "ema", "bf16": True, "rows_per_step": 2}

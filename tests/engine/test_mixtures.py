@@ -29,6 +29,7 @@ def mixture(media, tmp_path):
     return tmp_path / "mix.yaml"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "own"), [(sdpo, {}), pytest.param(grpo, {"num_generations": 2}, marks=pytest.mark.exhaustive)]
 )

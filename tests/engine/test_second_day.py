@@ -161,6 +161,7 @@ def test_where_the_best_was_deleted_a_new_one_is_chosen(go, tmp_path, capsys):
     assert (tmp_path / "run/best_checkpoint").resolve().name == "checkpoint-3"
 
 
+@pytest.mark.slow
 def test_a_preempted_run_is_resumable_even_with_save_only_model(go, tmp_path):
     settings = {"save_only_model": True, "teacher": "ema", **ADAM}
     with pytest.raises(Preempted):
@@ -273,6 +274,7 @@ def test_another_spelling_is_no_change(halfway):
     assert changes.changed_settings(halfway / "lora/checkpoint-2", args) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("other", "said"),
     [
@@ -297,6 +299,7 @@ def test_another_group_size_is_refused_only_while_rollouts_are_pending(go):
     assert go(resume="auto", steps_per_generation=2).state.global_step == 4
 
 
+@pytest.mark.slow
 def test_the_starting_model_may_move_but_another_is_refused_unless_it_is_used(go, copy, tiny, tmp_path, capsys):
     run = copy("full")
     for other in (tiny(seed=1), tiny(width=64)):

@@ -20,6 +20,7 @@ from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws, sample
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_without_context_a_live_teacher_teaches_nothing(tiny, media, tmp_path, family):
     rows = [{"prompt": "What happens?", "video": video} for video in ("short.mp4", "long.mp4")]

@@ -108,6 +108,7 @@ def test_a_zero3_checkpoint_resumes_on_two_ranks(stored, tmp_path):
     assert_resumes(start, "sdpo", "zero3", stored, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", runs.TRAINING)
 def test_the_same_flags_give_the_released_weights(name, stored, today):
     assert_ends_as_released(today(name), stored / name)

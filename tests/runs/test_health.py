@@ -177,6 +177,7 @@ def accuracies(student, teacher):
 EVALUATED = {"extras": {"eval_dataset": [r2_row(0, "clock.mp4")]}, "eval_steps": 1, "max_steps": 5}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("load_best", [False, True])
 def test_the_best_checkpoint_is_kept_between_the_regular_ones(tiny, media, tmp_path, load_best):
     saving = {"save_strategy": "steps", "save_steps": 4, "save_total_limit": 2, "load_best_model_at_end": load_best}

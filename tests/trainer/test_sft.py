@@ -87,6 +87,7 @@ def test_it_fits_a_few_rows_of_several_forms(tiny, media, tmp_path):
     assert read_lines(tmp_path / "eval/predictions.jsonl")[2]["response"] == "Count.\n</think>\n<answer>\n7\n</answer>"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one_and_a_long_reply_is_never_cut(tiny, media, tmp_path):
     rows = [DIALOGUE, r2_row(0), {"id": "long", "question": "?", "answer": "x" * 300}, {"id": "none", "question": "?"}]
     settings = {"method": "sft", "optim": "adamw_torch", "learning_rate": 1e-2, "num_train_epochs": 2}
