@@ -60,6 +60,7 @@ def test_the_follower_keeps_to_good_waypoints_and_bad_ones_leave_the_road():
     assert drive(slowly(lambda scene: straight_ahead(np.arange(20))), [1], 120)["off_road"] == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_demo_runs_from_end_to_end(tmp_path):
     small = ["--episodes=2", "--test_episodes=1", "--frames=26", "--max_steps=2"]

@@ -42,6 +42,7 @@ def test_the_cpu_size_is_a_quarter_of_the_2bs_width():
     assert workload.SIZES["gpu"].video == 2048
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_contenders_get_the_same_prompts_and_a_second_start_measures_nothing_again(tmp_path):
     command = [sys.executable, ROOT / "benchmarks/speed.py", "--size=tiny", "--rounds=1", "--work", tmp_path]

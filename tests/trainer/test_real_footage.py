@@ -43,6 +43,7 @@ def test_the_demos_held_out_clips_differ_from_its_training_clips(tmp_path):
     assert (len(train), len(test), train & test) == (12, 6, set())
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_demo_runs_its_stages_and_starts_afresh(tiny, tmp_path):
     (tmp_path / "train/checkpoint-9").mkdir(parents=True)
