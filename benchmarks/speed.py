@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,7 +37,8 @@ def ours(rows: int | None = None, size: str | None = None, data: str = "rows", *
 
 ON_CPU = {
     "ours": ours(),
-    "three-pass": Contender("three_pass", 2),
+    # Its time for a sample does not depend on the rows in a step, so two micro-batches give it.
+    "three-pass": Contender("three_pass", 2, rows=4),
     "three-pass, batch 16": Contender("three_pass", 16),
     "ms-swift": Contender("ms_swift", 1),
     "ours, all recomputed": ours(recompute_layers="all"),
@@ -45,7 +47,6 @@ ON_CPU = {
     "ms-swift, no checkpointing": Contender("ms_swift", 1, checkpointing=False),
     "ms-swift, batch 2, no checkpointing": Contender("ms_swift", 2, checkpointing=False),
 }
-# One micro-batch gives three-pass's time for a sample, which does not depend on the rows in a step.
 QWEN3_5_ON_CPU = {
     "ours": ours(),
     "ours, live": Contender("ours", 1, settings={"teacher": "live"}),
@@ -63,7 +64,6 @@ ON_GPU = {
     "ours, LoRA, 2 rows": ours(2, use_peft=True),
     "ours, LoRA, key frames": ours(2, data="moments", use_peft=True, include_temporal_video=True),
     "ours, LoRA, 8B": ours(1, "gpu_8b", use_peft=True),
-    # Its time for a sample does not depend on the rows in a step, and 32 would take many minutes.
     "three-pass": Contender("three_pass", 2, rows=4),
     "three-pass, batch 8": Contender("three_pass", 8, rows=8),
     "ms-swift": Contender("ms_swift", 2),
@@ -185,39 +185,55 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", metavar="NAME", help="Contenders; by default all of the size's.")
     parser.add_argument("--work", type=Path, default=Path("output/speed"), help="Delete its *.jsonl to measure anew.")
     parser.add_argument("--swift_python", help="A Python with ms-swift. By default one is installed in --work.")
+    parser.add_argument(
+        "--together",
+        action="store_true",
+        help="Run the contenders at the same time, each on its share of the cores: for a CPU whose speed drifts.",
+    )
     args = parser.parse_args()
     contenders = by_size[args.size]
     names = args.only or list(contenders)
     if unknown := [name for name in names if name not in contenders]:
         parser.error(f"--only takes {', '.join(map(repr, contenders))}, not {unknown[0]!r}")
+    threads = torch.get_num_threads() // len(names) if args.together else 0
+    if args.together and (on_gpu or not threads or len({contenders[name].module for name in names}) < len(names)):
+        parser.error("--together needs a CPU with a core for each contender, and --only with one variant of each")
     work, steps, failed = args.work.absolute(), args.warmup + args.steps, []
-    results = work / f"{args.size}.jsonl"
+    results = work / f"{'+'.join([args.size, *names]) if args.together else args.size}.jsonl"
     # What was measured with other settings under the same name is measured again.
     kept = read_lines(results) if results.exists() else []
     lines = [line for line in kept if line.get("contender") == repr(contenders.get(line["name"]))]
+
+    def measure(name: str) -> list[dict[str, Any]]:
+        contender, python = contenders[name], sys.executable
+        label = contender.size or args.size
+        try:
+            if contender.module == "ms_swift":
+                python = args.swift_python or swift_python(work / "ms-swift")
+            return run(contender, workload.SIZES[label], work / label, steps, python, threads)[args.warmup :]
+        except RuntimeError as error:
+            failed.append(f"{name} did not run: {error}")
+            return []
+
     for number in range(args.rounds):
-        for name in names[:: -1 if number % 2 else 1]:  # reversed every other round, so that drift favours nobody
-            if any((line["name"], line["round"]) == (name, number) for line in lines):
-                continue
-            contender, python = contenders[name], sys.executable
-            label = contender.size or args.size
+        order = names[:: -1 if number % 2 else 1]  # reversed every other round, so that drift favours nobody
+        due = [name for name in order if not any((line["name"], line["round"]) == (name, number) for line in lines)]
+        for heat in [order] if args.together and due else [[name] for name in due]:
+            label = contenders[heat[0]].size or args.size
             size = workload.SIZES[label]
             workload.write(work / label, size, steps * size.rows)
             rate = product_rate(size)
             torch.cuda.empty_cache()
-            try:
-                if contender.module == "ms_swift":
-                    python = args.swift_python or swift_python(work / "ms-swift")
-                measured = run(contender, size, work / label, steps, python)[args.warmup :]
-            except RuntimeError as error:
-                failed.append(f"{name} did not run: {error}")
-                continue
-            lines += [
-                {"name": name, "contender": repr(contender), "round": number, "rate": rate, **step} for step in measured
-            ]
+            with ThreadPoolExecutor(len(heat)) as pool:
+                measured = dict(zip(heat, pool.map(measure, heat), strict=True))
+            lines = [line for line in lines if line["name"] not in heat or line["round"] != number]
+            for name, own in measured.items():
+                known = {"name": name, "contender": repr(contenders[name]), "round": number, "rate": rate}
+                lines += [known | step for step in own]
+                if own:
+                    print(f"{name}, round {number + 1}: {own[-1]['seconds']:.1f} s a step", file=sys.stderr, flush=True)
             write_lines(results, lines)
-            print(f"{name}, round {number + 1}: {measured[-1]['seconds']:.1f} s a step", file=sys.stderr, flush=True)
-    machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    machine = torch.cuda.get_device_name() if on_gpu else f"{threads or torch.get_num_threads()} CPU thread(s)"
     print(f"Size {args.size}, on {machine}\n\n{report(lines, contenders, workload.SIZES[args.size], on_gpu)}")
     if args.size == ("gpu" if on_gpu else "cpu"):
         title, targets = ("one H100", H100_TARGETS) if on_gpu else ("a CPU", CPU_TARGETS)

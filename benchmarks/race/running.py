@@ -27,17 +27,18 @@ class Contender:
 
 
 def run(
-    contender: Contender, size: Size, folder: Path, steps: int, python: str = sys.executable
+    contender: Contender, size: Size, folder: Path, steps: int, python: str = sys.executable, threads: int = 0
 ) -> list[dict[str, Any]]:
-    """What was measured in each step. Lengths are totals over its rows."""
-    result, log = folder / "result.json", folder / f"{contender.module}.log"
+    """What was measured in each step. Lengths are totals over its rows. Without `threads` it has all cores."""
+    result, log = (folder / f"{contender.module}.{suffix}" for suffix in ("json", "log"))
     job = {**vars(size), **vars(contender), "rows": contender.rows or size.rows, "video": size.video, "steps": steps}
     job["batch"] = min(contender.batch, job["rows"])
-    job.update(folder=str(folder), output=str(folder / "run"), result=str(result))
+    job.update(folder=str(folder), output=str(folder / contender.module), result=str(result))
     paths = os.pathsep.join([*(str(ROOT / name) for name in ("benchmarks", "tests", "src")), *inherited_paths(python)])
     with log.open("w") as output:
         command = [python, "-m", f"race.{contender.module}", json.dumps(job)]
         environment = {**ALLOCATOR, **os.environ, "PYTHONPATH": paths}
+        environment |= {"OMP_NUM_THREADS": str(threads)} if threads else {}
         if subprocess.run(command, env=environment, stdout=output, stderr=output).returncode:
             raise RuntimeError(f"{''.join(log.read_text().splitlines()[-1:])[:300]} (see {log})")
     return [{**step, "rows": job["rows"]} for step in json.loads(result.read_text())]

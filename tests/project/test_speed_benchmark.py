@@ -57,11 +57,14 @@ def test_the_targets_are_held_against_a_samples_time_and_ms_swifts_fastest_varia
 
 @pytest.mark.exhaustive
 @pytest.mark.slow
-def test_the_contenders_get_the_same_prompts_and_a_second_start_measures_nothing_again(tmp_path):
+@pytest.mark.parametrize("how", [[], ["--together"]], ids=str)
+def test_the_contenders_get_the_same_prompts_and_a_second_start_measures_nothing_again(tmp_path, how):
     command = [sys.executable, ROOT / "benchmarks/speed.py", "--size=tiny", "--rounds=1", "--work", tmp_path]
-    command += ["--steps=1", "--only", "ours", "three-pass"]
-    first = run(command).stdout
-    ours, plain = read_lines(tmp_path / "tiny.jsonl")
+    command += ["--steps=1", *how, "--only", "ours", "three-pass"]
+    cores = {"OMP_NUM_THREADS": 2} if how else {}
+    first = run(command, cores).stdout
+    [results] = tmp_path.glob("*.jsonl")
+    ours, plain = read_lines(results)
     assert (ours["prompt"], ours["shown"]) == (plain["prompt"], plain["shown"]) == (4 * 40, 4 * 56)
     assert "Against three-pass" in first
-    assert first.endswith(run(command).stdout)
+    assert first.endswith(run(command, cores).stdout)
