@@ -53,6 +53,14 @@ def test_a_resume_keeps_exactly_the_whole_lines_up_to_its_step(tmp_path_factory,
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts.jsonl"])
+@pytest.mark.parametrize("edited", [{"step": "2"}, {"step": None}, {"note": "restarted here"}], ids=str)
+def test_a_resume_keeps_a_line_whose_step_is_no_number(tmp_path, name, edited):
+    write_lines(tmp_path / name, [{"step": 1}, edited, {"step": 3}, {"step": 4}])
+    RunFiles(str(tmp_path), 3)
+    assert read_lines(tmp_path / name) == [{"step": 1}, edited, {"step": 3}]
+
+
+@pytest.mark.parametrize("name", ["metrics.jsonl", "rollouts.jsonl"])
 @pytest.mark.parametrize(
     "resave",
     [

@@ -13,7 +13,7 @@ import yaml
 from open_r1_video.data.dataset import SKIPPED_FILE, Skip
 from open_r1_video.data.formats.files import read_lines, write_lines
 from open_r1_video.errors import notify
-from open_r1_video.runs.long_log import Record, drop_steps_after, has_record
+from open_r1_video.runs.long_log import Record, drop_steps_after, has_record, is_after
 
 CONFIG_FILE = "config.yaml"
 METRICS_FILE = "metrics.jsonl"
@@ -36,7 +36,7 @@ class RunFiles:
             for name in (METRICS_FILE, WARNINGS_FILE, ROLLOUTS_FILE, SKIPPED_FILE):
                 _keep_if_unreadable(self.folder / name)
         for name in (METRICS_FILE, WARNINGS_FILE):
-            self._replace(name, [line for line in self._earlier(name, step) if line.get("step", 0) <= step])
+            self._replace(name, [line for line in self._earlier(name, step) if not is_after(line, step)])
         if step:
             drop_steps_after(self.folder / ROLLOUTS_FILE, step)
         else:
@@ -51,7 +51,7 @@ class RunFiles:
     def add_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         """On the step's own line, so that each step stands once."""
         lines = read_lines(self.folder / METRICS_FILE)
-        line = lines.pop() if lines and lines[-1]["step"] == step else {"step": step}
+        line = lines.pop() if lines and lines[-1].get("step") == step else {"step": step}
         self._replace(METRICS_FILE, [*lines, {**line, **_finite(metrics)}])
 
     def add_rollouts(self, step: int, samples: Iterable[Mapping[str, Any]]) -> None:

@@ -35,9 +35,14 @@ def records_at(path: Path, offsets: Iterable[int]) -> Iterator[Record]:
             yield record
 
 
+def is_after(record: Record, step: int) -> bool:
+    """A line whose step is no number, as after an edit by hand, belongs to no step."""
+    return _has_step(record) and record["step"] > step
+
+
 def has_record(path: Path) -> bool:
     with path.open("rb") as file:
-        return _next_record(file, 0) is not None
+        return next(_records_from(file, 0), None) is not None
 
 
 def drop_steps_after(path: Path, step: int) -> None:
@@ -46,8 +51,8 @@ def drop_steps_after(path: Path, step: int) -> None:
     with path.open("r+b") as file:
 
         def only_later_steps_from(offset: int) -> bool:
-            record = _next_record(file, offset)
-            return record is None or record.get("step", 0) > step
+            record = next(filter(_has_step, _records_from(file, offset)), None)
+            return record is None or record["step"] > step
 
         after_last_start = bisect.bisect_left(range(file.seek(0, io.SEEK_END)), True, key=only_later_steps_from)
         file.seek(max(after_last_start - 1, 0))
@@ -57,12 +62,16 @@ def drop_steps_after(path: Path, step: int) -> None:
             file.write(b"\n")
 
 
-def _next_record(file: BinaryIO, offset: int) -> Record | None:
-    """The first that starts at `offset` or later."""
+def _has_step(record: Record) -> bool:
+    return isinstance(record.get("step"), int | float)
+
+
+def _records_from(file: BinaryIO, offset: int) -> Iterator[Record]:
+    """Those that start at `offset` or later."""
     file.seek(max(offset - 1, 0))
     if offset:
         file.readline()
-    return next((record for record in map(_parse, file) if record is not None), None)
+    return (record for record in map(_parse, file) if record is not None)
 
 
 def _parse(line: bytes) -> Record | None:
