@@ -14,10 +14,6 @@ if __name__ == "__main__":  # before the imports, which take seconds
     from open_r1_video.cli import answer_help
 
     sys.argv[1:] = answer_help(Path(__file__).stem, sys.argv[1:])
-if __name__ == "__main__":  # before the imports, which take seconds
-    from open_r1_video.cli import answer_help
-
-    sys.argv[1:] = answer_help(Path(__file__).stem, sys.argv[1:])
 
 from open_r1_video import cli
 from open_r1_video.data.dataset import SampleSet, Skip, Source, load_sources

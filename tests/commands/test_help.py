@@ -1,6 +1,7 @@
 """The short help of help.yaml is quick, short, and true to the parsers."""
 
 import re
+import runpy
 import shlex
 import sys
 
@@ -77,3 +78,12 @@ def test_the_help_waits_for_no_heavy_import(start):
     result = run([sys.executable, "-X", "importtime", *start, "--help"])
     assert result.stdout.startswith("Example")
     assert not re.search(r"\| +(torch|transformers|numpy|pyarrow)$", result.stderr, re.M)
+
+
+@pytest.mark.parametrize("name", [name for name in COMMAND_FILES if name != "drive"])
+def test_a_command_that_is_run_by_path_lists_every_flag(name, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name, "--help_all"])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(PACKAGE / f"{name}.py"), run_name="__main__")
+    assert capsys.readouterr().out.startswith("usage:")
