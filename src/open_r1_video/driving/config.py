@@ -38,6 +38,10 @@ _UNUSED = (
 class DrivingConfig(Design, DrivingData, RunConfig):
     method: ClassVar[str] = "Driving"
     best_metric: ClassVar[tuple[str, bool]] = "ade", False
+    ignored_settings: ClassVar[tuple[str, ...]] = (
+        *("temperature", "num_generations", "prompt_template", "answer_format", "encoding", "video_extension"),
+        *("fps", "frames_fps", "max_frames", "max_video_tokens", "video_timeout", "frame_cache_dir", "frame_cache_gb"),
+    )
 
     eval_data_dir: str | None = setting(None, "Folders to evaluate on during training.")
     eval_ratio: float = setting(0.0, "Or hold out this share of the episodes.")

@@ -61,6 +61,8 @@ class RunConfig(
 
     method: ClassVar[str] = "Custom"
     best_metric: ClassVar[tuple[str, bool]] = "accuracy", True  # what picks the best checkpoint, and if more is better
+    # Settings that this method has no use for. The first release took them, so they are a warning and not an error.
+    ignored_settings: ClassVar[tuple[str, ...]] = ()
 
     # TrainingArguments' own, with other defaults.
     output_dir: str = setting("trainer_output", "Where the model, checkpoints and logs go.")
@@ -128,6 +130,10 @@ class RunConfig(
     def workload(self) -> Workload:
         """What the method asks of the engine, beyond one step on each batch with one set of weights."""
         return Workload()
+
+    def ignored_flags(self) -> list[str]:
+        """Those of `ignored_settings` that were changed."""
+        return [f"--{name}" for name in self.ignored_settings if getattr(self, name) != getattr(type(self), name)]
 
     def headlines(self) -> dict[str, object]:
         """The method's lines of the banner."""
