@@ -16,11 +16,9 @@ from support.tensor_bytes import storage_bytes
 
 from open_r1_video import cli
 from open_r1_video.config_files import read_config
-from open_r1_video.engine import memory, step
+from open_r1_video.engine import memory
 from open_r1_video.engine.memory_report import memory_report
 from open_r1_video.engine.weights import STUDENT
-from open_r1_video.generation import sampler
-from open_r1_video.losses import chunked
 from open_r1_video.models.loading import FAMILIES
 from open_r1_video.trainer import GRPOConfig, SDPOConfig, SFTConfig
 
@@ -63,11 +61,6 @@ def own_bytes(trainer):
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_the_shapes_give_the_published_number_of_parameters(name):
     assert sum(parameter.numel() for parameter in family_of(name).skeleton().parameters()) == PARAMETERS[name]
-
-
-def test_the_estimate_has_the_codes_own_constants():
-    ours = memory.CACHE_SHARE, memory.PREFILL_TOKENS, memory.CHUNK_ENTRIES, memory.PIECE_ENTRIES
-    assert ours == (step._CACHE_SHARE, sampler._PREFILL_TOKENS, chunked._CHUNK_ENTRIES, chunked._PIECE_ENTRIES["other"])
 
 
 @pytest.mark.parametrize(

@@ -76,7 +76,6 @@ def test_the_estimate_counts_the_teachers_view_in_its_pass_and_in_evaluation():
     assert (
         with_view["teacher's pass"]["features of the teacher's view"] == 32 * 8000 * 4 * 2048 * args.plan.dtype.itemsize
     )
-    assert memory.TOWER_PIXELS == hidden._TOWER_PIXELS
 
 
 @pytest.mark.parametrize("family", ["qwen3", "intern"])

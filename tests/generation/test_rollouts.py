@@ -123,7 +123,7 @@ def test_every_row_equals_its_unbatched_result(tiny, media, tmp_path, family, mo
     rows = list(range(6))
     alone = [bench.roll_out([row], 40)[0] for row in rows]
     assert bench.roll_out(rows, 40) == alone
-    monkeypatch.setattr(sampler, "_PREFILL_TOKENS", 150)
+    monkeypatch.setattr(sampler, "PREFILL_TOKENS", 150)
     assert bench.roll_out(rows[::-1], 40) == alone[::-1]
     unbatched = torch.cat([bench.states([row], [alone[row]]) for row in rows])
     torch.testing.assert_close(bench.states(rows, alone), unbatched, atol=1e-5, rtol=1e-4)

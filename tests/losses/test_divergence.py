@@ -10,7 +10,7 @@ from support import three_pass
 from support.plain_losses import plain_loss
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from open_r1_video.losses.chunked import _PIECE_ENTRIES, chunked_loss
+from open_r1_video.losses.chunked import PIECE_ENTRIES, chunked_loss
 from open_r1_video.losses.terms import DivergenceTerm, Scores
 from open_r1_video.settings.distillation import DIVERGENCES, METHODS, Objective
 from open_r1_video.trainer import compute_js_divergence
@@ -91,7 +91,7 @@ def test_chunks_equal_the_plain_loss(seed, chunk, positions, temperature, masked
     log_p, log_q = ((each[:, masked:].double() / temperature).log_softmax(-1) for each in logits)
     tokens = torch.multinomial(log_p.exp(), 1, generator=torch.Generator().manual_seed(seed))[:, 0]
     options = {"temperature": temperature, "banned": range(masked), "chunk_size": chunk, "top_tokens": 2}
-    with mock.patch.dict(_PIECE_ENTRIES, cpu=3 * 20):
+    with mock.patch.dict(PIECE_ENTRIES, cpu=3 * 20):
         total, metrics = chunked_divergence(
             *inputs, teacher_hidden, teacher_weight, tokens + masked, objective, **options
         )

@@ -10,18 +10,17 @@ from torch import nn
 from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.generation import vllm_setup
+from open_r1_video.generation.sampler import PREFILL_TOKENS
+from open_r1_video.losses.chunked import CHUNK_ENTRIES, PIECE_ENTRIES
 from open_r1_video.models import lora
 from open_r1_video.models.family import Family
+from open_r1_video.models.hidden import TOWER_PIXELS
 
 Parts = dict[str, float]  # bytes on one GPU, by what they hold
 
 SHARE_OF_FREE = 0.6  # what a plan may count on: its sizes are arithmetic, and free memory is fragmented
 RUNTIME_BYTES = 2e9  # the CUDA context, NCCL's buffers and fragmentation
-# A test holds these equal to the step's, the sampler's, the loss's and the tower's own.
-CACHE_SHARE = 0.7
-PREFILL_TOKENS = 4096
-CHUNK_ENTRIES, PIECE_ENTRIES = 2**26, 2**23
-TOWER_PIXELS = 2**23
+CACHE_SHARE = 0.7  # of free memory, for the rollouts' cache; the rest is for the prefill and the teacher
 
 
 @dataclass(frozen=True)
@@ -282,7 +281,7 @@ def student_bytes(family: Family, args: RunConfig, tokens: int, recomputed: int,
     kept = min(text.num_hidden_layers - recomputed + 1, text.num_hidden_layers) * layer_bytes(family, args)
     output_layer, logits = text.vocab_size * text.hidden_size, tokens * text.vocab_size
     # Two chunks of fp32 logits, about ten pieces of one, and the output layer's gradient in two precisions.
-    loss = 8 * min(logits, CHUNK_ENTRIES) + 40 * min(logits, PIECE_ENTRIES)
+    loss = 8 * min(logits, CHUNK_ENTRIES) + 40 * min(logits, PIECE_ENTRIES["other"])
     loss += 0 if args.use_peft else (4 + width) * output_layer
     # Autocast keeps a 16-bit copy of each weight through the forward pass, and a layer that is not recomputed, longer.
     casts = width * (sizes.trained - output_layer) if sizes and Footprint(family, args, sizes).model_is_master else 0

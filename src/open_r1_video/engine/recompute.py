@@ -12,8 +12,6 @@ from open_r1_video.errors import notify
 from open_r1_video.models.devices import free_bytes
 from open_r1_video.models.family import Family
 
-_SHARE_OF_FREE = 0.6  # the sizes are arithmetic, and free memory is fragmented
-
 
 class Recompute:
     def __init__(self, model: PreTrainedModel, family: Family, args: RunConfig) -> None:
@@ -41,6 +39,6 @@ class Recompute:
 
     def _needed(self, tokens: int) -> int:
         least = self.gradient_bytes + memory.student_bytes(self.family, self.args, tokens, len(self.layers))
-        spare = _SHARE_OF_FREE * (free_bytes(self.args.device) - least)
+        spare = memory.SHARE_OF_FREE * (free_bytes(self.args.device) - least)
         kept = int(spare // (max(tokens, 1) * memory.layer_bytes(self.family, self.args)))
         return len(self.layers) - min(max(kept, 0), len(self.layers))

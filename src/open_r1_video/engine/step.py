@@ -53,8 +53,6 @@ T = TypeVar("T")
 KeyValueCache = Mapping[RolloutKey, Prefix]
 Completions = dict[int, list[list[int]]]  # each row's, by its number
 
-_CACHE_SHARE = 0.7  # of free memory; the rest is for the prefill and the teacher
-
 
 class Sampled(NamedTuple):
     rollouts: list[Rollout]
@@ -279,7 +277,7 @@ class Step:
         tokens = max(map(len, prompts), default=0) + self.args.max_completion_length
         dtype = self.args.compute_dtype
         each = tokens * self.family.cache_bytes_per_token(dtype) + self.family.cache_bytes_per_row(dtype)
-        most = max(int(_CACHE_SHARE * free_bytes(self.args.device) // each), 1)
+        most = max(int(memory.CACHE_SHARE * free_bytes(self.args.device) // each), 1)
         return math.ceil(len(prompts) / math.ceil(len(prompts) / most)) if prompts else 1
 
 

@@ -20,7 +20,7 @@ from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import Features, Tokens, run_decoder
 from open_r1_video.models.token_step import fused_layout
 
-_PREFILL_TOKENS = 4096  # bounds a prefill's activations
+PREFILL_TOKENS = 4096  # bounds a prefill's activations
 
 
 @torch.no_grad()
@@ -171,7 +171,7 @@ def _prefill(
         rows_of.setdefault(id(prompt), []).append(row)
     waiting = sorted((prompts[rows[0]] for rows in rows_of.values()), key=len, reverse=True)
     while waiting:
-        count = max(_PREFILL_TOKENS // len(waiting[0]), 1)
+        count = max(PREFILL_TOKENS // len(waiting[0]), 1)
         if family.has_recurrent_state:  # padding would enter it
             count = sum(len(prompt) == len(waiting[0]) for prompt in waiting[:count])
         group, waiting = waiting[:count], waiting[count:]

@@ -14,9 +14,9 @@ from open_r1_video.losses import fused
 from open_r1_video.losses.terms import Metrics, Piece, Scores, Term, entropy
 
 # Each matrix product reads the whole output layer, so a chunk has many positions: 441 for Qwen, or 268 MB in fp32.
-_CHUNK_ENTRIES = 2**26
+CHUNK_ENTRIES = 2**26
 # A term makes a dozen temporaries, so it works on smaller pieces of a chunk: on a CPU, ones that stay in its cache.
-_PIECE_ENTRIES = {"cpu": 2**19, "other": 2**23}
+PIECE_ENTRIES = {"cpu": 2**19, "other": 2**23}
 # The fused loss holds three chunks, the two models' logits and the gradient, and no more than the plain one in all.
 _FUSED_CHUNK_BYTES = 2**28
 
@@ -47,7 +47,7 @@ def chunked_loss(
     for is_first in (True, False) if wants_weight else ():
         add_product.check(weight.device, dtype, is_first)
     is_fused = count > 0 and fused.can_fuse(terms, weight, dtype, temperature)
-    entries = _FUSED_CHUNK_BYTES // dtype.itemsize if is_fused else _CHUNK_ENTRIES
+    entries = _FUSED_CHUNK_BYTES // dtype.itemsize if is_fused else CHUNK_ENTRIES
     with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
         sums = _Sums(Scores(hidden, weight.to(dtype)), tokens, terms, temperature, banned)
         for chunk in _slices(0, count, chunk_size or entries // len(weight)):
@@ -65,7 +65,7 @@ def token_log_probs(scores: Scores, tokens: Tensor, temperature: float, banned: 
     """The log-probabilities of `[positions]` tokens, for a model that needs no gradient."""
     weight, parts = scores.output_layer, []
     is_fused = len(tokens) > 0 and fused.normalize.check(weight.device, weight.dtype, len(weight), temperature)
-    for at in _slices(0, len(tokens), _CHUNK_ENTRIES // len(weight)):
+    for at in _slices(0, len(tokens), CHUNK_ENTRIES // len(weight)):
         if is_fused:
             logits = masked_logits(scores.hidden[at], weight, banned)
             parts.append(fused.Normalized.of(logits, temperature)[0].log_probs(tokens[at, None], temperature)[:, 0])
@@ -90,7 +90,7 @@ class _Sums:
     def add_in_pieces(self, chunk: slice) -> Tensor:
         logits = _ChunkLogits(chunk, self.temperature, self.banned)
         logit_grad = logits.of(self.student)  # each piece's gradient overwrites its logits
-        entries = _PIECE_ENTRIES.get(logit_grad.device.type, _PIECE_ENTRIES["other"])
+        entries = PIECE_ENTRIES.get(logit_grad.device.type, PIECE_ENTRIES["other"])
         for at in _slices(chunk.start, chunk.stop, entries // logit_grad.shape[1]):
             log_probs_of = functools.partial(logits.log_probs, at)
             piece = Piece(at, self.tokens[at], log_probs_of(self.student), log_probs_of)

@@ -22,7 +22,7 @@ from open_r1_video.models.prompts import Prompt
 
 Features = Mapping[Visual, torch.Tensor]  # [levels, tokens, hidden] each
 
-_TOWER_PIXELS = 2**23  # in one call without gradient, to bound its memory: two videos of the default size
+TOWER_PIXELS = 2**23  # in one call without gradient, to bound its memory: two videos of the default size
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _tower_batches(visuals: Sequence[Visual], by_size: bool) -> list[list[Visual
         needed = math.prod(visual.size) * max(len(visual.frames), 1)
         if needed > room or (by_size and visual.size != batches[-1][0].size):
             batches.append([])
-            room = _TOWER_PIXELS
+            room = TOWER_PIXELS
         batches[-1].append(visual)
         room -= needed
     return batches

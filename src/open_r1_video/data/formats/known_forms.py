@@ -9,7 +9,7 @@ from open_r1_video.errors import RowError
 
 Values = dict[str, Any]  # a row as JSON gives it, under our field names
 
-_VSI_NUMBERS = ("object_abs_distance", "object_counting", "object_size_estimation", "room_size_estimation")
+VSI_NUMBERS = ("object_abs_distance", "object_counting", "object_size_estimation", "room_size_estimation")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def _time_r1(row: Values) -> None:
 def _vsi_bench(row: Values) -> None:
     if "video_id" in row:
         row["video_id"] = f"{row['dataset']}/{row['video_id']}"
-    if row.get("category") in _VSI_NUMBERS:
+    if row.get("category") in VSI_NUMBERS:
         row.setdefault("problem_type", "regression")
 
 

@@ -5,6 +5,7 @@ import string
 from collections.abc import Iterable
 from dataclasses import replace
 
+from open_r1_video.data.formats.known_forms import VSI_NUMBERS
 from open_r1_video.errors import RowError, UserError
 from open_r1_video.evaluation.benchmarks.entry import CAPTION, Benchmark, Fields, Part
 from open_r1_video.tasks.grounding import format_spans
@@ -139,12 +140,10 @@ LONGVIDEOBENCH = Benchmark(
     groups={"question_category": "{question_category}", "duration_group": "{duration_group}"},
 )
 
-_VSI_NUMBERS = ("object_abs_distance", "object_counting", "object_size_estimation", "room_size_estimation")
-
 
 def _vsibench(row: Fields) -> Problem:
     kind = row["question_type"]
-    if kind in _VSI_NUMBERS:
+    if kind in VSI_NUMBERS:
         problem = Problem(str(float(row["ground_truth"])), problem_type="regression", question=row["question"])
     else:
         problem = _lettered_options(row, "ground_truth")
