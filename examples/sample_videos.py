@@ -11,19 +11,18 @@ from pathlib import Path
 
 from open_r1_video.data.synthetic import COLOURS, ball_frames, write_video
 
-QUESTION = "What color is the ball?"
-OPTIONS = dict(zip("ABCD", COLOURS, strict=True))
-SETS = {"train.csv": ("videos", 80), "test.csv": ("test_videos", 24)}
+QUESTION = "What color is the ball? Answer with one word."
+SETS = {"train.csv": ("videos", 40), "test.csv": ("test_videos", 24)}
 
 
 def write_set(folder: Path, file: str, videos: str, count: int) -> None:
     (folder / videos).mkdir(parents=True)
-    rng, rows = random.Random(file), [("video", "question", *OPTIONS, "answer")]
+    rng, rows = random.Random(file), [("video", "question", "answer")]
     for number in range(count):
-        letter, video = rng.choice(list(OPTIONS)), f"{videos}/{number:02d}.mp4"
-        frames = ball_frames(rng, OPTIONS[letter], (rng.randint(215, 255),) * 3)
+        colour, video = rng.choice(list(COLOURS)), f"{videos}/{number:02d}.mp4"
+        frames = ball_frames(rng, colour, (rng.randint(215, 255),) * 3)
         write_video(folder / video, [frame.repeat(4, 0).repeat(4, 1) for frame in frames], 1)  # 512 pixels wide
-        rows.append((video, QUESTION, *OPTIONS.values(), letter))
+        rows.append((video, QUESTION, colour))
     with (folder / file).open("w", newline="", encoding="utf-8") as out:
         csv.writer(out).writerows(rows)
 
@@ -37,8 +36,7 @@ def main() -> None:
         sys.exit(f"error: {folder / taken[0]} is already there; name another folder")
     for file, (videos, count) in SETS.items():
         write_set(folder, file, videos, count)
-    lines = [QUESTION, *(f"{letter}. {colour}" for letter, colour in OPTIONS.items())]
-    (folder / "prompts.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    (folder / "prompts.txt").write_text(f"{QUESTION}\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

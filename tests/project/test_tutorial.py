@@ -53,7 +53,7 @@ def test_the_tutorial_leads_to_an_export_that_answers_as_the_run_does(
     from_export = capsys.readouterr().out
 
     assert "teacher" in json.loads(Path("gap/summary.json").read_text())["teacher_gap"]
-    assert [line["step"] for line in metrics("run") if score in line] == [0, 10, 20]
+    assert [line["step"] for line in metrics("run") if score in line] == [0, 16, 32]
     assert "comparison" in json.loads(Path("after/summary.json").read_text())
     assert all(Path(name).exists() for name in ("run/report.html", "before/report.html", "my-model/README.md"))
     dispatch([word.replace("my-model", "run/best_checkpoint") for word in commands[-1].split("\t")[:-1]])
