@@ -23,7 +23,7 @@ if __name__ == "__main__":  # before the imports, which take seconds
 
 from open_r1_video import cli
 from open_r1_video.data.formats.files import read_lines
-from open_r1_video.data.synthetic import BALLS, write_ball_task
+from open_r1_video.data.synthetic import BALLS, SIDE, write_ball_task
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PROMPT = {
@@ -31,7 +31,7 @@ PROMPT = {
     "completion_prefix": "Its colour is",
     "max_completion_length": 1,
     "max_frames": BALLS,
-    "max_pixels": 128 * 128,
+    "max_pixels": SIDE * SIDE,
     "bf16": False,
     "attn_implementation": "sdpa",
 }
@@ -51,14 +51,13 @@ TRAINING = {
 }
 STEPS = 60
 TRAIN_CLIPS = 160
-# Without answers. On a smaller frame than its own 512 pixels, the teacher too mistakes colours.
-VIEW = {
+VIEW = {  # without answers
     "teacher_video": "evidence",
     "teacher_max_frames": 1,
-    "teacher_max_pixels": 512 * 512,
     "per_device_train_batch_size": 2,
     "eval_ratio": 0.1,
 }
+TEACHER_PIXELS = 512 * 512  # On a smaller frame than its own, SmolVLM2 mistakes colours as the teacher too.
 VIEW_CLIPS = 30  # Encoding the teacher's frame is most of a step, so there are two epochs, and the second is cached.
 HELD_OUT_CLIPS = 32
 _OWN = ("data", "before", "train", "after")
@@ -75,6 +74,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     cli.parse_settings(SDPOConfig, extra, None)  # refuse a wrong flag before the last results are deleted
     began, folder = time.monotonic(), args.output_dir
+    teacher = {} if args.with_answers else teachers_view(args.model_name_or_path, folder)
     (folder / "result.json").unlink(missing_ok=True)
     for name in _OWN:
         shutil.rmtree(folder / name, ignore_errors=True)
@@ -86,7 +86,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     before = evaluate(args.model_name_or_path, test_file, folder / "before")
     print("3/4 Training", flush=True)
     paths = {"model_name_or_path": args.model_name_or_path, "jsonl_path": train_file, "output_dir": folder / "train"}
-    teacher = {} if args.with_answers else {**VIEW, "feature_cache_dir": folder / "data/features"}
     cli.start("sdpo", {**paths, **PROMPT, **TRAINING, **teacher, "max_steps": args.max_steps}, extra)
     print("4/4 Evaluating the trained model on the same clips", flush=True)
     after = evaluate(folder / "train", test_file, folder / "after")
@@ -106,6 +105,15 @@ def main(argv: Sequence[str] | None = None) -> None:
         f"\nAccuracy on {len(after)} held-out questions: {result['accuracy_before']:.0%} before, "
         f"{result['accuracy_after']:.0%} after, in {result['seconds']:.0f} s. See {folder / 'result.json'}"
     )
+
+
+def teachers_view(model: str, folder: Path) -> dict[str, object]:
+    """Some families never enlarge a frame, and `sdpo` would refuse a limit that changes nothing."""
+    from open_r1_video.models.loading import load_family
+
+    family, view = load_family(model), {**VIEW, "feature_cache_dir": folder / "data/features"}
+    small, large = (family.fit_frame((SIDE, SIDE), 1, pixels) for pixels in (SIDE * SIDE, TEACHER_PIXELS))
+    return view if small == large else {**view, "teacher_max_pixels": TEACHER_PIXELS}
 
 
 def evaluate(model: str | Path, data: Path, folder: Path) -> list[dict[str, Any]]:

@@ -55,8 +55,9 @@ def counted_roll_outs():
 def test_a_gpus_way_of_decoding_gives_the_same_tokens(tiny, media, tmp_path, family):
     bench = Bench(tiny(family), unlike_rows(), media, tmp_path)
     capture = mock.Mock(wraps=replay.capture)
-    plain = bench.roll_out(ROWS, 41)
-    assert bench.roll_out(ROWS, 41, pace=DecodeSchedule(5, 4, 16, capture)) == plain
+    stops = list(range(100, 112))  # few, so that some replies last long enough for a second graph
+    plain = bench.roll_out(ROWS, 41, stops)
+    assert bench.roll_out(ROWS, 41, stops, pace=DecodeSchedule(5, 4, 16, capture)) == plain
     assert capture.call_count > 1
     assert len(set(map(len, plain))) > 2
 

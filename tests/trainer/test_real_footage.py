@@ -10,7 +10,7 @@ from support.clips import ROOT, SHARED, needs_shared, r2_row
 from support.runs import SETTINGS, flags, largest_change, make_trainer, metrics, rollouts, run, saved_weights, skipped
 from support.tiny import SMOL
 
-from open_r1_video import sdpo
+from open_r1_video import demo, sdpo
 from open_r1_video.data.formats.files import read_lines
 from open_r1_video.data.synthetic import write_ball_task
 
@@ -44,12 +44,18 @@ def test_the_demos_held_out_clips_differ_from_its_training_clips(tmp_path):
     assert (len(train), len(test), train & test) == (12, 6, set())
 
 
+def test_the_demos_teacher_gets_a_larger_frame_only_from_a_model_that_enlarges_one(tiny, tmp_path):
+    assert demo.teachers_view(SMOL, tmp_path)["teacher_max_pixels"] == 512 * 512
+    for family in ("qwen3", "intern"):
+        assert "teacher_max_pixels" not in demo.teachers_view(tiny(family), tmp_path)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [[], ["--with_answers"]], ids=str)
-def test_the_demo_runs_its_stages_and_starts_afresh(tiny, tmp_path, kind):
+@pytest.mark.parametrize(("family", "kind"), [("smol", []), ("qwen3", []), ("smol", ["--with_answers"])], ids=str)
+def test_the_demo_runs_its_stages_and_starts_afresh(tiny, tmp_path, family, kind):
     (tmp_path / "train/checkpoint-9").mkdir(parents=True)
-    options = flags(output_dir=tmp_path, model_name_or_path=tiny("smol"), max_steps=2) + kind
+    options = flags(output_dir=tmp_path, model_name_or_path=tiny(family), max_steps=2) + kind
     result = run([sys.executable, ROOT / "src/open_r1_video/demo.py", *options])
     assert set(json.loads((tmp_path / "result.json").read_text())) == {"accuracy_before", "accuracy_after", "seconds"}
     assert [line["step"] for line in metrics(tmp_path / "train")] == [0, 1, 2]

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw
 from open_r1_video.data.formats.files import write_lines
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 170, 50), "blue": (30, 60, 220), "yellow": (240, 220, 30)}
-_SIDE = 128
+SIDE = 128
 BALLS = 3
 _RATE = 2  # frames a second; each ball has one second
 
@@ -23,7 +23,9 @@ def write_video(
     import av
 
     with av.open(str(path), "w", options=container_options) as container:
-        stream: Any = container.add_stream(codec, rate=Fraction(rate).limit_denominator(1001))
+        # x264's pixels otherwise depend on the CPU's instruction set, and a seeded task would differ between machines.
+        options = {"x264-params": "cpu-independent=1"} if codec == "libx264" else {}
+        stream: Any = container.add_stream(codec, rate=Fraction(rate).limit_denominator(1001), options=options)
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = "yuv420p"
         for frame in frames:
@@ -72,10 +74,10 @@ def write_edit_task(folder: Path, count: int, seed: int = 0) -> Path:
 
 def ball_frames(rng: random.Random, colour: str, ground: tuple[int, ...]) -> list[np.ndarray]:
     radius = rng.randint(22, 34)
-    start, end = ([rng.uniform(radius, _SIDE - radius) for _ in "xy"] for _ in range(2))
+    start, end = ([rng.uniform(radius, SIDE - radius) for _ in "xy"] for _ in range(2))
     frames = []
     for centre in np.linspace(start, end, _RATE):
-        image = Image.new("RGB", (_SIDE, _SIDE), ground)
+        image = Image.new("RGB", (SIDE, SIDE), ground)
         ImageDraw.Draw(image).circle(tuple(centre), radius, fill=COLOURS[colour])
         frames.append(np.asarray(image))
     return frames
