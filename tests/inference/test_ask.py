@@ -60,11 +60,22 @@ def test_standard_output_is_the_reply_that_training_would_get(part, finished, ru
 
 
 def test_the_reply_depends_on_the_runs_weights_frames_and_prompt(run, tiny):
-    reply = VideoModel(run).ask("long.mp4", QUESTION)
-    assert VideoModel(tiny(), **VIEW, max_completion_length=12).ask("long.mp4", QUESTION) != reply
-    assert VideoModel(run, max_frames=2).ask("long.mp4", QUESTION) != reply
-    assert VideoModel(run, prompt_template="{question}").ask("long.mp4", QUESTION) != reply
-    assert VideoModel(run).ask("long.mp4", QUESTION, start=4) != reply
+    def state(model, **fields):
+        """What the first token is chosen from. A random model's greedy reply is often one token, whatever it sees."""
+        states = []
+        model.model.get_decoder().norm.register_forward_hook(lambda _, __, output: states.append(output[0, -1].clone()))
+        model.ask("long.mp4", QUESTION, **fields)
+        return states[0]
+
+    own = state(VideoModel(run))
+    assert torch.equal(state(VideoModel(run, **VIEW)), own)
+    for other in (
+        state(VideoModel(tiny(), **VIEW)),
+        state(VideoModel(run, max_frames=2)),
+        state(VideoModel(run, prompt_template="{question}")),
+        state(VideoModel(run), start=4),
+    ):
+        assert not torch.allclose(other, own, atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["lora", "full"])  # an EMA of the adapter, and the starting model
