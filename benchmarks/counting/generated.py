@@ -65,6 +65,8 @@ class PretendGpu:
             mock.patch.object(torch.cuda, "_lazy_init"),
             mock.patch.object(torch.cuda, "_get_device_properties", lambda _: properties, create=True),
             mock.patch.multiple(torch.cuda, device_count=lambda: 1, current_device=lambda: 0, set_device=mock.Mock()),
+            # Under PYTORCH_NVML_BASED_CUDA_CHECK it would follow that count, and the compiler would call the driver.
+            mock.patch.object(torch.cuda, "is_available", lambda: False),
             mock.patch.object(CudaInterface.Worker, "get_device_properties", lambda *_: properties),
             mock.patch.object(CudaInterface, "is_bf16_supported", lambda **_: True),
             torch._inductor.config.patch(joint_graph_constant_folding=False),  # it would make constants on the GPU

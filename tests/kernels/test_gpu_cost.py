@@ -40,7 +40,7 @@ def test_every_kernel_compiles_and_the_2b_meets_its_counts(model, architecture):
         "--build",
         str(architecture),
     ]
-    found = json.loads(run(command).stdout.splitlines()[-1])
+    found = json.loads(run(command, {"PYTORCH_NVML_BASED_CUDA_CHECK": 1}).stdout.splitlines()[-1])
     built = found["shared_memory_bytes"]
     assert {"_append", "_attend_to_split", "_join_splits"} <= {name.split()[0] for name in built}
     assert sum(name.startswith("triton_") for name in built) >= 7  # one or more for each compiled function
