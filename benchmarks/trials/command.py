@@ -23,7 +23,7 @@ _SET_FOR_EACH_RUN = (
 
 
 def make_parser(description: str, methods: Collection[str], **defaults: Any) -> argparse.ArgumentParser:
-    """`defaults` has the study's own `work`, `max_steps`, `search_steps`, `eval_steps` and `learning_rate`."""
+    """`defaults` has the study's `work` and `learning_rate`, and `seconds` or else the three numbers of steps."""
     parser = argparse.ArgumentParser(
         description=description, allow_abbrev=False, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -34,9 +34,12 @@ def make_parser(description: str, methods: Collection[str], **defaults: Any) -> 
     add("--seeds", type=int, default=3, help="Runs of each method.")
     add("--replies", type=int, default=4, help="Rollouts, or SFT targets, in a step of every method.")
     add("--group", type=int, default=4, help="GRPO's rollouts for one row.")
-    add("--max_steps", type=int, help="The end of a run that has not stopped by itself.")
-    add("--search_steps", type=int, help="Steps for each learning rate that is tried.")
-    add("--eval_steps", type=int, help="Evaluations come at 1, 2, 3, 4, 6, 8, 12, ... times this step.")
+    if "seconds" in defaults:
+        add("--seconds", type=float, help="Of training, in each run.")
+    else:
+        add("--max_steps", type=int, help="The end of a run that has not stopped by itself.")
+        add("--search_steps", type=int, help="Steps for each learning rate that is tried.")
+        add("--eval_steps", type=int, help="Evaluations come at 1, 2, 3, 4, 6, 8, 12, ... times this step.")
     add("--learning_rate", type=float, help="Where the search starts.")
     add("--max_rates", type=int, default=5, help="Learning rates tried for a method, at most.")
     add("--jobs", type=int, default=jobs, help="Runs at a time.")
@@ -50,7 +53,8 @@ def parse(
     """The study's flags, and the trainers' settings from all other flags. Those that are `fixed` are refused."""
     args, rest = parser.parse_known_args(argv)
     settings = cli.parse_settings(GRPOConfig, rest, None)
-    require_at_least(args, 1, "seeds", "replies", "max_steps", "search_steps", "eval_steps", "max_rates", "jobs")
+    require_at_least(args, 1, "seeds", "replies", "max_rates", "jobs")
+    require_positive(args, *(["seconds"] if "seconds" in args else ["max_steps", "search_steps", "eval_steps"]))
     require_at_least(args, 2, "group")
     if args.learning_rate is not None:
         require_positive(args, "learning_rate")
@@ -62,9 +66,12 @@ def parse(
     return args, settings
 
 
+def plan_of(args: argparse.Namespace) -> Plan:
+    return Plan(**{each.name: getattr(args, each.name) for each in dataclasses.fields(Plan) if each.name in args})
+
+
 def run(study: Study, args: argparse.Namespace) -> None:
-    plan = Plan(**{each.name: getattr(args, each.name) for each in dataclasses.fields(Plan)})
-    runner, names = Runner(study, plan, args.work, args.jobs), []
+    runner, names = Runner(study, plan_of(args), args.work, args.jobs), []
     for part in study.parts or [args.methods]:
         if added := [name for name in part if name in args.methods]:
             names += added

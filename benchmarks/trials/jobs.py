@@ -17,7 +17,7 @@ from allocator import ALLOCATOR
 from open_r1_video import outputs
 from open_r1_video.errors import UserError
 
-Purpose = Literal["primer", "label", "start", "search", "final"]
+Purpose = Literal["primer", "label", "encode", "start", "search", "final"]
 
 
 class Probe(NamedTuple):
@@ -35,12 +35,14 @@ class Job:
     hook: Sequence[str] = ()  # "module:function" and its arguments, called first in the run's process
     probes: dict[str, Probe] = field(default_factory=dict)
     start: float | None = None  # the accuracy before training, for a run that stops by itself
+    seconds: float | None = None  # of training, for a run that ends by the clock
 
 
 @dataclass
 class Outcome:
     log: list[dict[str, Any]] = field(default_factory=list)
     probes: dict[str, float] = field(default_factory=dict)
+    swapped_probes: dict[str, float] = field(default_factory=dict)
     replies: dict[str, str] = field(default_factory=dict)  # the teacher's, by the row's id
 
     def last(self, metric: str) -> Any:

@@ -12,8 +12,9 @@ from trials.curves import Point, curve_of
 from trials.jobs import Job, Outcome, Probe, Purpose, run_all
 from trials.methods import Method, as_dialogue, settings_for
 
+_LOSS = ("divergence", "teacher_temperature", "temperature", "lmbda")
 SPACING = 2  # between the learning rates that are tried
-_SEARCH_SEED = 0
+_SEARCH_SEED, _SEARCH_TIME = 0, 0.5
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Study:
     probes: Mapping[str, Probe] = field(default_factory=dict)  # by their column's title
     hook: Sequence[str] = ()  # as in `Job`
     parts: Sequence[Sequence[str]] = ()  # all methods, most important first; results are written after each part
+    rates: Mapping[str, float] = field(default_factory=dict)  # for methods whose rate was chosen on another task
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,12 @@ class Plan:
     seeds: int
     replies: int
     group: int
-    max_steps: int
-    search_steps: int
-    eval_steps: int
     learning_rate: float
     max_rates: int
+    max_steps: int = 10**6
+    search_steps: int = 10**6
+    eval_steps: int = 10**6
+    seconds: float | None = None  # of training in each run, in place of the steps. A search gets `_SEARCH_TIME` of it
 
 
 @dataclass(frozen=True)
@@ -52,11 +55,18 @@ class Runner:
         for name in dict.fromkeys([*names, *tuned.values()]):
             self._write_teachers_replies(name)
         taught = [name for name, method in methods.items() if "teacher" in method.settings]
-        starts = self._run({f"start-{name}": self._job("start", name, "test") for name in taught or names[:1]})
+        # Methods that differ only in their loss have the same teacher.
+        teachers = [
+            {key: value for key, value in methods[name].settings.items() if key not in _LOSS} for name in taught
+        ]
+        same = {name: taught[teachers.index(own)] for name, own in zip(taught, teachers, strict=True)}
+        starts = self._run({f"start-{name}": self._job("start", name, "test") for name in same.values() or names[:1]})
         first = next(iter(starts.values()))
         accuracy = first.last("eval_accuracy")
-        scores = self._search(list(tuned.values()))
-        rates = {name: best_rate(scores[tuned[name]]) for name in names}
+        if self.plan.seconds:  # or the first run would spend its time on what the others find in the cache
+            self._run({"encode": self._job("encode", names[0], "validation")})
+        scores = self._search([name for name in tuned.values() if name not in self.study.rates])
+        rates = {name: self.study.rates.get(name) or best_rate(scores[tuned[name]]) for name in names}
         seeds = {name: range(1, 2 if method.one_seed else self.plan.seeds + 1) for name, method in methods.items()}
         jobs = {
             f"{name}-seed{seed}": self._job("final", name, "test", accuracy, learning_rate=rates[name], seed=seed)
@@ -70,12 +80,14 @@ class Runner:
                 "label": method.label + (" (one seed)" if method.one_seed else ""),
                 "learning_rate": rates[name],
                 "search": sorted(scores.get(name, {}).items()),
-                "teacher_at_start": starts[f"start-{name}"].last("eval_teacher_accuracy") if name in taught else None,
+                "teacher_at_start": starts[f"start-{same[name]}"].last("eval_teacher_accuracy")
+                if name in same
+                else None,
                 "runs": [runs[f"{name}-seed{seed}"] for seed in seeds[name]],
             }
             for name, method in methods.items()
         }
-        return {"start": accuracy, "questions": first.last("eval_rows"), "probes": first.probes, "methods": summaries}
+        return {"start": accuracy, "questions": first.last("eval_rows"), **_controls(first), "methods": summaries}
 
     def _write_teachers_replies(self, name: str) -> None:
         method = self.study.methods[name]
@@ -113,7 +125,8 @@ class Runner:
             settings.update(max_steps=steps, eval_steps=plan.eval_steps, eval_on_start=False)
         probes = dict(study.probes) if purpose in ("start", "final") else {}
         settings = settings_for(method, settings, plan.replies, plan.group)
-        return Job(purpose, method.trainer, settings, study.hook, probes, start)
+        seconds = plan.seconds and plan.seconds * (_SEARCH_TIME if purpose == "search" else 1)
+        return Job(purpose, method.trainer, settings, study.hook, probes, start, seconds)
 
     def _run(self, jobs: Mapping[str, Job]) -> dict[str, Outcome]:
         return run_all(jobs, self.work, self.at_once)
@@ -121,10 +134,15 @@ class Runner:
     def _summary(self, run: str, outcome: Outcome, start: float) -> dict[str, Any]:
         return {
             "curve": [Point(0, 0, 0.0, start), *curve_of(outcome.log, self.plan.replies)],
-            "probes": outcome.probes,
+            **_controls(outcome),
             "teacher_at_end": outcome.last("eval_teacher_accuracy"),
             "warnings": sorted({line["kind"] for line in read_lines(self.work / run / WARNINGS_FILE)}),
         }
+
+
+def _controls(outcome: Outcome) -> dict[str, Any]:
+    swapped = outcome.last("eval_swapped_accuracy")
+    return {"swapped": swapped, "probes": outcome.probes, "swapped_probes": outcome.swapped_probes}
 
 
 def best_rate(scores: Mapping[float, float]) -> float:

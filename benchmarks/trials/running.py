@@ -16,8 +16,11 @@ from open_r1_video.engine import checkpoints
 from open_r1_video.engine.trainer import VideoTrainer
 from open_r1_video.engine.weights import STUDENT
 from open_r1_video.errors import UserError
-from open_r1_video.models.example_builder import ExampleBuilder
+from open_r1_video.models.example_builder import Example, ExampleBuilder
+from open_r1_video.models.hidden import encode_frozen
+from open_r1_video.scores.measures import controlled_means
 from trials.curves import levels_off
+from trials.equal_time import TimeLimit
 from trials.jobs import Job, Outcome, Probe
 from trials.methods import TRAINERS
 
@@ -43,26 +46,39 @@ def make_trainer(job: Job, folder: Path) -> VideoTrainer:
     class Trainer(kind):
         def evaluation_metrics(self, data: SampleSet) -> dict[str, float]:
             """The teacher's evaluation costs more than the student's, so it has only the first and the last."""
-            is_last = job.purpose == "final" and self.control.should_training_stop
+            is_last = job.purpose == "final" and self.control.should_training_stop and not job.seconds
             return (kind if is_last or job.purpose == "start" else VideoTrainer).evaluation_metrics(self, data)
 
-    args = kind.config_class(**{**job.settings, "output_dir": str(folder), "resume_from_checkpoint": "auto"})
+    # A run against the clock cannot go on from a checkpoint, so one that was cut off starts again.
+    timed = {"lr_scheduler_type": "constant", "save_strategy": "no"} if job.seconds else {}
+    args = kind.config_class(**{**job.settings, **timed, "output_dir": str(folder), "resume_from_checkpoint": "auto"})
     may_stop_early = args.lr_scheduler_type == "constant"  # a rate that decays must reach its end
-    schedule = [Schedule(job.start if may_stop_early else None)] if job.purpose in ("search", "final") else []
+    ending = TimeLimit(job.seconds) if job.seconds else Schedule(job.start if may_stop_early else None)
+    schedule = [ending] if job.purpose in ("search", "final") else []
     return Trainer(args.model_name_or_path, args=args, callbacks=schedule)
 
 
 def teachers_replies(trainer: VideoTrainer) -> dict[str, str]:
     """Greedy ones, to the evaluation rows. Before any step, the teacher has the student's weights."""
-    data, evaluator = trainer.eval_dataset, trainer.evaluator
-    lines = evaluator.graded(evaluator.replies(STUDENT, trainer.builder, data, with_context=True), data)
-    return {str(line["id"]): line["response"].strip() for line in lines}
+    data = trainer.eval_dataset
+    records = trainer.evaluator.replies(STUDENT, trainer.builder, data, data.samples)
+    return {record.key: record.response.strip() for record in records}
 
 
-def accuracy_on(probe: Probe, trainer: VideoTrainer) -> float:
+def fill_feature_cache(trainer: VideoTrainer) -> None:
+    model = trainer.weights.use(STUDENT).model
+    for example in map(trainer.builder, [*trainer.train_dataset.samples, *trainer.eval_dataset.samples]):
+        if isinstance(example, Example):
+            encode_frozen(model, trainer.family, example.pixels, example.pixels)
+
+
+def scores_on(probe: Probe, trainer: VideoTrainer) -> dict[str, float]:
     builder = ExampleBuilder(trainer.family, replace(trainer.builder.config, max_completion_length=probe.reply_tokens))
     trainer.weights.invalidate()
-    return trainer.evaluator.accuracy(STUDENT, builder, trainer.held_out_data(read_lines(Path(probe.file))))["accuracy"]
+    data = trainer.held_out_data(read_lines(Path(probe.file)))
+    return controlled_means(
+        trainer.evaluator.controlled(builder, data, [row.without_context() for row in data.samples])
+    )
 
 
 def run(folder: Path) -> None:
@@ -72,6 +88,8 @@ def run(folder: Path) -> None:
     trainer, outcome = make_trainer(job, folder), Outcome()
     if job.purpose == "label":
         outcome.replies = teachers_replies(trainer)
+    elif job.purpose == "encode":
+        fill_feature_cache(trainer)
     elif job.purpose == "primer":
         trainer.train()
         trainer.save_model()
@@ -83,7 +101,9 @@ def run(folder: Path) -> None:
         outcome.log = trainer.state.log_history
         if outcome.last("eval_accuracy") is None:
             raise UserError(f"{trainer.args.eval_jsonl_path} needs graded rows about videos that are not trained on")
-        outcome.probes = {title: accuracy_on(Probe(*probe), trainer) for title, probe in job.probes.items()}
+        for title, probe in job.probes.items():
+            scores = scores_on(Probe(*probe), trainer)
+            outcome.probes[title], outcome.swapped_probes[title] = scores["accuracy"], scores["swapped_accuracy"]
     outputs.write_json(folder / "done.json", asdict(outcome), overwrite=True)
     for checkpoint in checkpoints.all_checkpoints(str(folder)):
         checkpoints.remove(checkpoint)

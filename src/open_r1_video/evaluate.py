@@ -1,4 +1,4 @@
-"""Score a checkpoint, a LoRA adapter or a served model, on data files or on benchmarks by name."""
+"""Score a run against its base, or any checkpoint, adapter or served model on data files or benchmarks by name."""
 
 import dataclasses
 import sys
@@ -16,27 +16,29 @@ if __name__ == "__main__":  # before the imports, which take seconds
 from open_r1_video import cli, outputs
 from open_r1_video.data.dataset import SampleSet, Skip, load_sources
 from open_r1_video.data.mixture import select_sources
+from open_r1_video.data.samples import Sample
 from open_r1_video.data.sources import open_data
 from open_r1_video.errors import UserError, notify
-from open_r1_video.evaluation import gap_rows, regrading
+from open_r1_video.evaluation import control, gap_rows, regrading
 from open_r1_video.evaluation.benchmarks import suite
 from open_r1_video.evaluation.benchmarks.entry import Benchmark
 from open_r1_video.evaluation.budget import warn_of_overrides
-from open_r1_video.evaluation.collecting import Model, Replies, collect
+from open_r1_video.evaluation.collecting import Model, collect
 from open_r1_video.evaluation.comparison import compare, read_scores
-from open_r1_video.evaluation.conditions import ALL_SECTIONS, STUDENT, TEACHER, conditions
+from open_r1_video.evaluation.conditions import ALL_SECTIONS, STUDENT, TEACHER, conditions, run_conditions
 from open_r1_video.evaluation.config import EvaluateConfig, EvaluateFlags
 from open_r1_video.evaluation.folder import make_folder
-from open_r1_video.evaluation.grading import describe_rows, grade
 from open_r1_video.evaluation.holes import IncompleteError
 from open_r1_video.evaluation.local import LocalModel
 from open_r1_video.evaluation.ranks import process_group, rank
-from open_r1_video.evaluation.records import Json, Record
 from open_r1_video.evaluation.results import require_whole, subset_of, write_results
+from open_r1_video.evaluation.run_table import save_for_card
 from open_r1_video.evaluation.self_eval_flags import translate
 from open_r1_video.evaluation.served import ServedModel
 from open_r1_video.generation.answering import problems_by_id
-from open_r1_video.runs.trained_on import TrainedOn
+from open_r1_video.runs import held_out_files
+from open_r1_video.scores.grading import describe_rows
+from open_r1_video.scores.records import Json
 from open_r1_video.settings.context import TeacherView
 from open_r1_video.settings.fields import listed
 from open_r1_video.settings.grading import GradingSettings
@@ -45,7 +47,12 @@ from open_r1_video.tasks.grader import Grader
 
 
 def main(argv: Sequence[str] | None = None) -> Json:
-    given = translate(cli.parse_settings(EvaluateFlags, argv, __doc__))
+    flags = cli.parse_settings(EvaluateFlags, argv, __doc__, "[MODEL]")
+    if words := flags.pop("words", None):
+        if len(words) > 1 or "model_name_or_path" in flags:
+            raise UserError(f"give one model, and the rest as flags; {words[-1]} is one too many")
+        flags["model_name_or_path"] = words[0]
+    given = translate(flags)
     args = EvaluateConfig.of(given)
     if args.only_compares:
         return compare_saved(args, "output_dir" in given)
@@ -82,35 +89,48 @@ def evaluate(
     subset, settings = subset_of(data, benchmark), vars(args)
     make_folder(args.output_dir)
     require_whole((), data, args)  # before the weights load
-    rows = describe_rows(data.samples, model.trained_on if model else TrainedOn())
+    rows = describe_rows(data.samples, model.trained_on.includes(data.samples) if model else ())
+    asked = to_ask(data, args)
+    swaps = control.swaps_for(asked, rows, args)
     if model:
-        replies = ask(model, rows, data, args, given)
+        check_prompts(model, asked, data, args, given)
+        replies = collect(model, control.with_swaps(asked, swaps), rows, args)
     else:
         source = regrading.read_source(str(args.predictions))
         replies, settings = regrading.saved_replies(source, rows, data, args), regrading.settings_after(source, args)
+    problems = problems_by_id(data.samples)
+    advice = control.advise(model, replies, swaps, rows, data, args) if model and args.teacher_gap else ""
     if rank() > 0:
         return {}
 
     data.skipped += {each.origin.number: each for each in replies[STUDENT] if isinstance(each, Skip)}.values()
-    problems, graded = problems_by_id(data.samples), {}
-    for name, own in replies.items():
-        records = [each for each in own if isinstance(each, Record)]
-        graded[name] = grade(records, problems, None if args.submission else grader, benchmark)
+    graded = control.graded(replies, swaps, problems, None if args.submission else grader, benchmark)
+    graded = control.with_agreement(graded, baseline, problems)
     holes = require_whole([record for records in graded.values() for record in records], data, args)
-    return write_results(graded, [*subset, *holes], data, args, settings, baseline, benchmark)
+    summary = write_results(graded, [*subset, *holes], data, args, settings, baseline, benchmark)
+    if isinstance(model, LocalModel) and "table" in summary and not holes:
+        save_for_card(summary["table"], model.trained, args)
+    if advice:
+        print(advice)
+    return summary
 
 
-def ask(
-    model: Model, rows: Mapping[str, Record], data: SampleSet, args: EvaluateConfig, given: Collection[str]
-) -> Replies:
+def to_ask(data: SampleSet, args: EvaluateConfig) -> dict[str, list[Sample]]:
+    """Each condition's rows."""
+    if args.compares_with_base:
+        return run_conditions(data.samples, args, has_teacher=bool(args.teacher))
+    return conditions(data.samples, args) if args.teacher_gap else {STUDENT: data.samples}
+
+
+def check_prompts(
+    model: Model, asked: Mapping[str, list[Sample]], data: SampleSet, args: EvaluateConfig, given: Collection[str]
+) -> None:
     for warning in data.warnings:
         notify(f"Warning: {warning}")
-    asked = conditions(data.samples, args) if args.teacher_gap else {STUDENT: data.samples}
     if args.teacher_gap:
         gap_rows.check_view(model.builder, asked[TEACHER], args, given)
     if rank() == 0:
         warn_of_overrides(model.builder, data.samples, given)
-    return collect(model, asked, rows, args)
 
 
 def compare_saved(args: EvaluateConfig, saves: bool) -> Json:
@@ -133,10 +153,12 @@ def load_rows(args: EvaluateConfig) -> SampleSet:
     mixture = read_mixture(args.mixture, "--mixture") if args.mixture else None
     no_view = dataclasses.asdict(TeacherView())  # each condition gets its own
     wording = replace(args, **ALL_SECTIONS, **no_view), args.prompt_template, args.teacher_context_field
+    has_teacher = args.teacher_gap or args.compares_with_base
+    is_runs_own = Path(listed(args.jsonl_path or ".")[0]).resolve() == held_out_files.rows_of(args.settings_from or "")
     data = load_sources(
         open_data(args, *wording),
-        for_grading=not (args.submission or args.score_func or args.teacher_gap),
-        with_context=args.teacher_gap,
+        for_grading=not (args.submission or args.score_func or args.compare or has_teacher or is_runs_own),
+        with_context=has_teacher,
         with_media=not args.predictions,
         teaches=lambda sample: True,  # there is no teacher here, and so nothing to warn of
     )

@@ -88,6 +88,8 @@ def page_of(folders: Sequence[Path], max_rows: int, max_bytes: float) -> Iterato
         trained += [folder] * is_run
     share = max_bytes / 2 if trained else max_bytes
     section = report_section.render(evaluations, max_rows, share) if evaluations else ""
+    # A quarter of the page at most, as the rollouts follow.
+    section += report_section.render_held_out(named(trained), max_rows, max_bytes / 4)
     names = [each.name for each in evaluations]
     return render(read_runs(trained), max_rows, max_bytes, Section(names, section), digest_of(folders))
 

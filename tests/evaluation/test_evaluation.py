@@ -17,9 +17,9 @@ from support.slurm import wait_for
 from open_r1_video import evaluate
 from open_r1_video.data.formats.files import read_lines
 from open_r1_video.errors import UserError
-from open_r1_video.evaluation import statistics
-from open_r1_video.evaluation.records import Record
 from open_r1_video.generation import answering
+from open_r1_video.scores import statistics
+from open_r1_video.scores.records import Record
 
 VIDEOS = ["short.mp4", "long.mp4", "broken.mp4", "other.mp4", "clock.mp4"]
 

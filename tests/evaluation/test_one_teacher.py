@@ -6,9 +6,7 @@ from support.runs import flags, train
 
 from open_r1_video import ask, evaluate
 from open_r1_video.data.formats.files import read_lines
-from open_r1_video.engine.weights import STUDENT
 from open_r1_video.errors import UserError
-from open_r1_video.models.example_builder import ExampleBuilder
 from open_r1_video.teacher.teacher import TEACHER
 
 HELD_OUT = [r2_row(video, video, transcript="Left, she says. " * 9) for video in ("long.mp4", "other.mp4", "clock.mp4")]
@@ -27,9 +25,9 @@ def test_each_command_gives_the_same_replies(tiny, media, tmp_path, kind):
     trainer = train(tiny(tied=False), [r2_row(0)], media, tmp_path / "run", **settings)
     trainer.save_model()
     data, builder = trainer.held_out_data(HELD_OUT), trainer.builder
-    student = responses(trainer.evaluator.replies(STUDENT, ExampleBuilder(builder.family, builder.config), data))
+    student = [record.response for record in trainer.held_out_records(data)]
     builder.family = trainer.weights.use(TEACHER).family
-    own_teacher = responses(trainer.evaluator.replies(TEACHER, builder, data, with_context=True))
+    own_teacher = [record.response for record in trainer.evaluator.replies(TEACHER, builder, data, data.samples)]
 
     rows = flags(
         jsonl_path=write_rows(tmp_path / "rows.jsonl", HELD_OUT), video_base_dir=media, dataloader_num_workers=0

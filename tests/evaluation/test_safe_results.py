@@ -19,9 +19,9 @@ from open_r1_video.data.formats.files import read_lines
 from open_r1_video.errors import UserError
 from open_r1_video.evaluation.local import LocalModel
 from open_r1_video.evaluation.matching import match
-from open_r1_video.evaluation.records import Record
 from open_r1_video.generation import answering
 from open_r1_video.models import loading
+from open_r1_video.scores.records import Record
 
 VIDEOS = ["short.mp4", "long.mp4", "other.mp4", "clock.mp4"]
 ROWS = [{"video": video, "question": f"Say {letter}.", "answer": letter} for video in VIDEOS for letter in "AB"]

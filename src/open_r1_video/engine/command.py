@@ -15,10 +15,13 @@ from open_r1_video.engine.failures import explaining_out_of_memory
 from open_r1_video.engine.given_settings import given_settings
 from open_r1_video.engine.inherited_settings import with_inherited_settings
 from open_r1_video.engine.trainer import VideoTrainer
+from open_r1_video.engine.weights_record import evaluations_at
 from open_r1_video.errors import UserError
 from open_r1_video.models import devices
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_family
+from open_r1_video.scores.measures import MEASURES
+from open_r1_video.scores.verdict import verdict_of
 from open_r1_video.settings.fields import listed
 
 Config = TypeVar("Config", bound=RunConfig)
@@ -67,13 +70,37 @@ def finish(trainer: VideoTrainer) -> None:
     args = trainer.args
     if args.process_index == 0:
         print(f"The model is in {args.output_dir}")
-        if best := trainer.state.best_model_checkpoint:
-            name, value = args.best_metric_name, trainer.state.best_metric
-            shown = f"{value:.1%}" if name in ("accuracy", "agreement") else f"{value:.3g}"
-            if trainer.eval_dataset and (skipped := len(trainer.eval_dataset.skipped)):
-                shown += f" (partial: {skipped} rows were skipped)"
-            print(f"The best checkpoint, with a held-out {name} of {shown}, is {best}")
+        for line in filter(None, [describe_best(trainer), describe_outcome(trainer)]):
+            print(line)
     trainer.accelerator.end_training()
+
+
+def describe_best(trainer: VideoTrainer) -> str:
+    """The start is a candidate too, though it has no checkpoint."""
+    args, state, name = trainer.args, trainer.state, trainer.args.best_metric_name
+    if not state.best_model_checkpoint or state.best_metric is None:
+        return ""
+    form = ".1%" if name.removesuffix("_gain") in MEASURES else ".3g"
+    said = f"The best checkpoint, with a held-out {name} of {state.best_metric:{form}}"
+    if trainer.eval_dataset and (skipped := len(trainer.eval_dataset.skipped)):
+        said += f" (partial: {skipped} rows were skipped)"
+    said += f", is {state.best_model_checkpoint}"
+    start = next(iter(evaluations_at(0, state.log_history)), {}).get(f"eval_{name}")
+    if start is not None and (state.best_metric <= start if args.greater_is_better else state.best_metric >= start):
+        said += f"\nWarning: it is no better than the model that the run began with, which had {start:{form}}."
+    return said
+
+
+def describe_outcome(trainer: VideoTrainer) -> str:
+    """The verdict on the last evaluation, or why there is none."""
+    if trainer.args.best_metric[0] not in MEASURES:  # a method with its own kind of score
+        return ""
+    last = next((line for line in reversed(trainer.state.log_history) if "eval_rows" in line), None)
+    if last is None:
+        return "There is no verdict, as nothing held out was evaluated: see --eval_ratio."
+    if verdict := verdict_of(last):
+        return f"Verdict at step {last['step']}: {verdict}"
+    return "There is no verdict, as that needs whole scores of the same rows before training and after it."
 
 
 def train(kind: type[VideoTrainer], argv: Sequence[str] | None, description: str | None) -> None:

@@ -21,6 +21,7 @@ from transformers.utils.hub import PushInProgress, hf_api
 
 from open_r1_video.engine import run_card, weights_record
 from open_r1_video.engine.checkpoints import ADAPTER_FOLDER, MANIFEST
+from open_r1_video.engine.held_out_log import START_FILE
 from open_r1_video.engine.weights_record import WeightsRecord
 from open_r1_video.errors import UserError, notify, one_line
 from open_r1_video.models.saved import public_base, public_name
@@ -50,7 +51,8 @@ MODEL_FILES = (*_MODEL, *_ADAPTER, *_ADAPTER_FOLDER)
 EXPORT_FILE = "export.json"  # lists an export's files
 _TRAINER_STATE = "trainer_state.json"
 _OPTIMIZER = ("optimizer.pt", "scheduler.pt", "scaler.pt", "latest", "global_step*/*_states.pt")
-_RESUME = (*_OPTIMIZER, "rng_state*.pth", "teacher-*-of-*.safetensors", "health.json", _TRAINER_STATE, MANIFEST)
+_STATES = ("health.json", START_FILE, _TRAINER_STATE)
+_RESUME = (*_OPTIMIZER, "rng_state*.pth", "teacher-*-of-*.safetensors", *_STATES, MANIFEST)
 _FIXED_CHOICES = ("optim", "lr_scheduler_type", "teacher")  # settings that a resume must compare
 _STAGING_PREFIX = "_hub_upload_"
 

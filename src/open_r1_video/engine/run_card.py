@@ -9,6 +9,8 @@ from typing import Any
 import yaml
 
 from open_r1_video.engine.weights_record import WeightsRecord
+from open_r1_video.scores.measures import MEASURES
+from open_r1_video.scores.verdict import PREFIX, verdict_of
 
 FILE = "README.md"
 _METHODS = {
@@ -16,6 +18,12 @@ _METHODS = {
     "GRPO": "group relative policy optimisation (GRPO)",
     "SFT": "supervised fine-tuning (SFT)",
     "Driving": "imitation of driving",
+}
+_TERMS = {
+    "_gain": "A gain is the figure with a row's own video less that with another row's, which is the swapped figure.",
+    "agreement": "Agreement grades a reply as if the teacher's were the right answer, which it may not be.",
+    "rouge_l": "ROUGE-L counts the words that a reply shares with the answer, and not its meaning.",
+    "imitation_loss": "The imitation loss and the likelihood gain are of the teacher's replies, in nats a token.",
 }
 Names = str | Sequence[str] | None
 
@@ -79,15 +87,21 @@ def held_out_scores(record: WeightsRecord) -> list[dict[str, Any]]:
     return [line for line in whole if own and line["eval_rows"] == own["eval_rows"]]
 
 
-def scores_section(record: WeightsRecord) -> str:
+def scores_section(record: WeightsRecord, comparison: Mapping[str, Any] | None = None) -> str:
+    """`comparison` is the table that `evaluate RUN` made of these weights."""
+    against_base = ""
+    if comparison:
+        heading, *rows = comparison["lines"]
+        against_base = f"\n## Against its base\n\n{comparison['verdict']}\n\n{_table(heading, rows)}\n"
+        against_base += "`open-r1-video evaluate` measured this on the same rows. Its seconds depend on the machine.\n"
     if not (lines := held_out_scores(record)):
-        return "## Held-out scores\n\nNone were recorded for these weights.\n"
-    names = [name for name in lines[-1] if name != "step"]
-    table = [
+        return f"## Held-out scores\n\nNone were recorded for these weights.\n{against_base}"
+    last = {name.removeprefix("eval_"): value for name, value in lines[-1].items() if name != "step"}
+    names = sorted(filter(lambda name: _is_shown(name, last), last), key=lambda name: not name.endswith("_gain"))
+    table = _table(
         ["", *(f"Step {line['step']}" if line["step"] else "Before training" for line in lines)],
-        ["---"] * (1 + len(lines)),
-        *([name.removeprefix("eval_"), *(_shown(name, line.get(name)) for line in lines)] for name in names),
-    ]
+        [[name, *(_shown(name, line.get(f"eval_{name}")) for line in lines)] for name in names],
+    )
     if record.excludes_trained_videos:
         title, note = "Held-out scores", "These were measured during training, on the run's own held-out rows."
     else:
@@ -95,8 +109,22 @@ def scores_section(record: WeightsRecord) -> str:
         note = "The run did not check that its evaluation videos differ from its training videos, so these may be high."
     if skipped := lines[-1].get("eval_skipped_rows"):
         title, note = f"{title} (partial)", f"{note} They leave out {skipped:g} rows that could not be read."
-    rows = "".join(f"| {' | '.join(row)} |\n" for row in table)
-    return f"## {title}\n\n{rows}\n{note} They are not a public benchmark's.\n"
+    verdict = verdict_of(lines[-1])
+    opening = f"**{verdict.headline}** {verdict.evidence}\n\n" if verdict else ""
+    terms = " ".join(text for word, text in _TERMS.items() if any(word in name for name in names))
+    closing = f"{note} They are not a public benchmark's. {terms}".strip()
+    return f"## {title}\n\n{opening}{table}\n{closing}\n{against_base}"
+
+
+def _is_shown(name: str, scores: Mapping[str, Any]) -> bool:
+    """A model that ignores the video can agree with its teacher, so that figure never stands without its control."""
+    if name.startswith(PREFIX) or (name.endswith("_rows") and name != "skipped_rows"):
+        return False
+    return "agreement" not in name or "agreement_gain" in scores
+
+
+def _table(heading: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows))
 
 
 def _is_partial(line: Mapping[str, Any]) -> bool:
@@ -107,4 +135,4 @@ def _is_partial(line: Mapping[str, Any]) -> bool:
 def _shown(name: str, value: float | None) -> str:
     if value is None:
         return ""
-    return f"{value:.1%}" if name.endswith(("accuracy", "agreement", "_rate")) else f"{value:.4g}"
+    return f"{value:.1%}" if name.removesuffix("_gain").endswith((*MEASURES, "_rate")) else f"{value:.4g}"

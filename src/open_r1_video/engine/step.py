@@ -116,7 +116,7 @@ class Step:
         """`[tokens]`: each sampled token's log-probability under a named set of weights, after the student's prompt."""
         scores, tokens = self.score(rollouts, weights), sampled_ids(rollouts, self.args.device)
         with self.timed("score" if weights == STUDENT else weights):
-            return token_log_probs(scores, tokens, self.args.temperature, self.family.placeholder_ids)
+            return token_log_probs(scores, tokens, self.args.loss_temperature, self.family.placeholder_ids)
 
     def student_loss(self, rollouts: Sequence[Rollout], terms: Sequence[Term]) -> Loss:
         """The student's pass over one micro-batch, with gradient, and the weighted sum of `terms` over its tokens."""
@@ -131,14 +131,14 @@ class Step:
         args, banned = self.args, self.family.placeholder_ids
         tokens = sampled_ids(rollouts, args.device)
         if not self.vllm:
-            return self.loss_at(rows, places, features, tokens, terms, args.temperature, banned)
+            return self.loss_at(rows, places, features, tokens, terms, args.loss_temperature, banned)
 
         # vLLM's distribution is not quite the student's. Measure the gap, and if asked correct for it.
         sampled = _sampled_with(rollouts, args.device)
         clip_max = args.vllm_importance_sampling_clip_max if args.vllm_importance_sampling_correction else None
         if clip_max:
             terms = [ImportanceWeighted(term, sampled, clip_max) for term in terms]
-        total, metrics = self.loss_at(rows, places, features, tokens, terms, args.temperature, banned)
+        total, metrics = self.loss_at(rows, places, features, tokens, terms, args.loss_temperature, banned)
         return Loss(total, metrics | sampled.metrics(metrics["log_prob"], clip_max))
 
     def loss_at(
@@ -249,14 +249,31 @@ class Step:
                     features,
                     max_new_tokens=args.max_completion_length,
                     stop_ids=self.stop_ids,
-                    draws=draws[start : start + size],
-                    temperature=args.temperature,
+                    draws=draws[start : start + size] if args.temperature else None,
+                    temperature=args.loss_temperature,
                     prefixes=prefixes,
                 )
         completions: Completions = {}
         for (number, _), completion in zip(keys, sampled, strict=True):
             completions.setdefault(number, []).append(completion)
         return completions, dict(zip(keys, prefixes or (), strict=False))
+
+    def greedy_replies(
+        self, examples: Sequence[Example], weights: str, known: Features
+    ) -> tuple[dict[int, list[int]], Features]:
+        """By row, after the teacher's prompt, and the vision features that they took. `known` are the student's."""
+        with self.timed(weights):
+            model, family, _, has_students_tower = self.weights.use(weights)
+            features = dict(known) if has_students_tower else {}
+            missing = [visual for example in examples for visual in example.teacher.visuals if visual not in features]
+            features.update(encode_frozen(model, family, missing, _pixels_of(examples)))
+            prompts = [Tokens.of(example.teacher, model, family) for example in examples]
+            size = self.args.rollout_batch_size or self._rollouts_that_fit(prompts)
+            limit, replies = self.args.max_completion_length, []
+            for start in range(0, len(prompts), size):
+                batch = prompts[start : start + size]
+                replies += roll_out(model, family, batch, features, max_new_tokens=limit, stop_ids=self.stop_ids)
+        return dict(zip((example.origin.number for example in examples), replies, strict=True)), features
 
     def rollouts(self, examples: Sequence[Example], completions: Completions, features: Features) -> list[Rollout]:
         """Decode and grade each example's completions."""

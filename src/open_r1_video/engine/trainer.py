@@ -20,6 +20,7 @@ from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerCallba
 from transformers.trainer_utils import TrainOutput
 
 from open_r1_video.data.dataset import SampleSet, Skip
+from open_r1_video.data.samples import Sample
 from open_r1_video.engine import (
     failures,
     hub,
@@ -33,11 +34,13 @@ from open_r1_video.engine import (
     zero,
 )
 from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.best_metric import best_metric_value, check_best_metric
 from open_r1_video.engine.checkpointer import Checkpointer
 from open_r1_video.engine.data_record import DataRecord
 from open_r1_video.engine.earlier_run import check_earlier_run
-from open_r1_video.engine.evaluation import Evaluator, best_metric_value, check_best_metric
+from open_r1_video.engine.evaluation import Evaluator
 from open_r1_video.engine.evaluation_rows import EvaluationRows
+from open_r1_video.engine.held_out_log import HeldOutLog
 from open_r1_video.engine.hyperparameters import Hyperparameters
 from open_r1_video.engine.inherited_settings import with_inherited_settings
 from open_r1_video.engine.loader import ReadAhead, TrainLoader, likely_tokens
@@ -47,7 +50,7 @@ from open_r1_video.engine.run_data import GivenRows, eval_data, run_data
 from open_r1_video.engine.run_log import RunLog
 from open_r1_video.engine.step import Step
 from open_r1_video.engine.watchdog import Watchdog, drop_gradient_unless_finite
-from open_r1_video.engine.weights import STUDENT, Weights
+from open_r1_video.engine.weights import Weights
 from open_r1_video.errors import UserError, notify
 from open_r1_video.generation import vllm_setup
 from open_r1_video.losses.chunked import Loss
@@ -56,6 +59,7 @@ from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_family
 from open_r1_video.runs.progress import use_progress_bar
 from open_r1_video.runs.step_log import RowResult
+from open_r1_video.scores.records import Records
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.fields import subset
 from open_r1_video.settings.grading import GradingSettings
@@ -161,10 +165,12 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         self.run_log = RunLog(args)
         self.step = Step(self.weights, self.builder.encode, rows.samples, args, self.run_log.steps, self.grader)
         self.evaluator = Evaluator(self.weights, args, self.grader, self.step.vllm.serving if self.step.vllm else None)
+        self.held_out_log = HeldOutLog(args, lambda: self.state.global_step if self.is_in_train else None)
         self.recompute = Recompute(self.step.student, self.family, args)
         self.watchdog = Watchdog(args, rows, self.run_log)
         self.checkpointer = Checkpointer(args, rows.epoch_size, student)
         self.checkpointer.include(self.evaluation_rows, self.data_record, self.weights, self.watchdog)
+        self.checkpointer.include(self.held_out_log)
         self._batches = ReadAhead[list[Example | Skip]]()
         self._has_own_optimizer = optimizers == (None, None)
         self._hyperparameters: Hyperparameters | None = None
@@ -237,7 +243,22 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         return max((len(example.student.ids) for example in examples), default=0) + self.args.max_completion_length
 
     def evaluation_metrics(self, data: SampleSet) -> dict[str, float]:
-        return self.evaluator.accuracy(STUDENT, ExampleBuilder(self.family, self.builder.config), data)
+        records = self.held_out_records(data)
+        self.evaluator.require_graded(records, data)
+        return self.held_out_metrics(data, records)
+
+    def held_out_records(self, data: SampleSet) -> Records:
+        """The student's graded replies, each with its swapped control."""
+        builder = ExampleBuilder(self.family, self.builder.config)
+        return self.evaluator.controlled(builder, data, [sample.without_context() for sample in data.samples])
+
+    def held_out_metrics(self, data: SampleSet, student: Records, teacher: Records = ()) -> dict[str, float]:
+        """Replies to the run's own rows are also saved, and compared with those from before training."""
+        metrics = self.evaluator.measure(student, data)
+        if data is not self.evaluation_rows.own_sides.held_out:
+            return metrics
+        changes = self.held_out_log.add(data.samples, student, teacher)
+        return metrics if metrics.get("judge_failures") else metrics | changes
 
     # Trainer's loop calls these.
 
@@ -426,6 +447,11 @@ class _Events(TrainerCallback):
         trainer.weights.invalidate(frozen_too=True)
         trainer.run_log.open(trainer.state.global_step, trainer.train_dataset.skipped)
         trainer.checkpointer.begin(trainer.state, trainer._hyperparameters, trainer.data_record.has_same_evaluation)
+        held_out = trainer.evaluation_rows.own_sides.held_out or SampleSet(0)
+        if rows := [each for each in held_out.samples if isinstance(each, Sample)]:  # and no method's own kind of row
+            is_new = not (trainer.state.global_step and trainer.data_record.has_same_evaluation)
+            trainer.held_out_log.save_rows(rows, trainer.builder.context_of, is_new)
+        trainer.held_out_log.drop_later_steps()
 
     def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self.updated = drop_gradient_unless_finite(

@@ -53,10 +53,10 @@ class Watchdog:
         self.health.evaluation_due = False
         alarms, progress = [], Progress(state.global_step, state.max_steps)
         graded = int(metrics.get("rows", 0) - metrics.get("unlabelled_rows", 0))
-        if "accuracy" in metrics:
-            alarms += self.health.after_evaluation(
-                metrics["accuracy"], metrics.get("teacher_accuracy"), graded, progress
-            )
+        sentences = int(metrics.get("rouge_l_rows", 0))
+        name, rows = ("accuracy", graded - sentences) if sentences < graded else ("rouge_l", sentences)
+        if name in metrics:
+            alarms += self.health.after_evaluation(metrics[name], metrics.get(f"teacher_{name}"), rows, progress, name)
         if metrics.get("agreement_rows", 0) > graded:  # otherwise the true answers say more
             alarms += self.health.after_agreement(metrics, progress)
         self._warn(state, control, alarms, has_trained)

@@ -14,11 +14,11 @@ from open_r1_video.data.samples import Sample
 from open_r1_video.errors import notify
 from open_r1_video.evaluation import fingerprints, recorded
 from open_r1_video.evaluation.builder import EvaluationBuilder
-from open_r1_video.evaluation.conditions import STUDENT, TEACHER
+from open_r1_video.evaluation.conditions import STUDENT, TEACHER, weights_of
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.ranks import gather, process_group, rank, world_size
-from open_r1_video.evaluation.records import Record
 from open_r1_video.runs.trained_on import TrainedOn
+from open_r1_video.scores.records import Record
 from open_r1_video.settings.context import TeacherView
 from open_r1_video.tasks.grader import Line
 from open_r1_video.teacher.context import load_sections
@@ -34,12 +34,13 @@ class Model(Protocol):
 
     def identity(self) -> object: ...
 
-    def teacher_identity(self) -> object:
-        """None where the teacher has the student's weights."""
+    def other_weights(self, weights: str) -> object:
+        """What tells the teacher's or the base's from the student's. None where they are the same."""
 
     def answer(
-        self, samples: Sequence[Sample], as_teacher: bool, repeat: int = 0, sections: Sequence[ContextSection] = ()
-    ) -> Iterator[Line | Skip]: ...
+        self, samples: Sequence[Sample], weights: str, repeat: int = 0, sections: Sequence[ContextSection] = ()
+    ) -> Iterator[Line | Skip]:
+        """After whatever context the samples have."""
 
 
 class _Key(NamedTuple):
@@ -76,8 +77,8 @@ def collect(
             log.write("\n")  # a kill may have cut the last line
         with tqdm(total=sum(map(len, passes.values())), unit="row", dynamic_ncols=True, disable=rank() > 0) as bar:
             for (condition, repeat), waiting in passes.items():
-                asked = [samples[key] for key in waiting]
-                replies = model.answer(asked, condition != STUDENT, repeat, sections.get(condition, ()))
+                asked = [samples[key].without_context() if condition == STUDENT else samples[key] for key in waiting]
+                replies = model.answer(asked, weights_of(condition), repeat, sections.get(condition, ()))
                 for key, reply in zip(waiting, replies, strict=True):
                     if not isinstance(reply, Skip):  # a skipped row is tried again
                         write_lines(file, [{**key._asdict(), **reply}], "a")
@@ -107,9 +108,9 @@ def _plan(
 ) -> tuple[Path, list[_Key], dict[_Key, Line]]:
     """The folder for this model and these settings, every reply that is wanted, and those that are saved already."""
     folder = Path(args.output_dir, "replies", fingerprints.digest([model.identity(), _reply_settings(args)]))
-    keys = []
+    keys, identities = [], {name: model.other_weights(name) for name in set(map(weights_of, conditions))}
     for name, samples in conditions.items():
-        weights, own = None if name == STUDENT else model.teacher_identity(), sections.get(name, [])
+        weights, own = identities[weights_of(name)], sections.get(name, [])
         rows = [(sample.origin.number, fingerprints.of_sample(sample, weights, own)) for sample in samples]
         keys += [_Key(name, number, repeat, inputs) for repeat in range(args.num_repeats) for number, inputs in rows]
     files = sorted(folder.glob("*.jsonl"))

@@ -3,17 +3,21 @@
 from typing import NamedTuple
 
 from open_r1_video.errors import UserError, notify
-from open_r1_video.evaluation import holes, recorded, statistics
+from open_r1_video.evaluation import holes, recorded
 from open_r1_video.evaluation.folder import Evaluation
 from open_r1_video.evaluation.matching import match
-from open_r1_video.evaluation.records import Json, Record, Records, by_row, scored
+from open_r1_video.scores import statistics
+from open_r1_video.scores.records import Json, Record, Records, by_row
+from open_r1_video.scores.verdict import PREFIX, since_start, verdict_of
+from open_r1_video.tasks.text import ROUGE_L
 
 _ROWS_SHOWN = 10
+Pairs = list[tuple[Record, Record]]
 
 
 class Pairing(NamedTuple):
-    pairs: list[tuple[Record, Record]]  # the rows that both runs answered, and neither model trained on
-    trained: list[tuple[Record, Record]]
+    pairs: Pairs  # the rows that both runs answered, and neither model trained on
+    trained: Pairs
     unpaired: int  # rows that only one run answered
     conflicts: list[str]  # ids of those that stand for another row in each run
 
@@ -38,14 +42,14 @@ def pair_rows(before: Records, after: Records, names: tuple[str, str]) -> Pairin
 
 
 def read_scores(place: str, allow_partial: bool) -> Evaluation:
-    run = Evaluation.read(place)
+    run = Evaluation.read(place, "id")
+    if not run.records[0].is_ours:  # another tool's lines must have been graded
+        run = Evaluation.read(place)
     if (unmarked := holes.unmarked_holes(run.summary, run.records)) and not allow_partial:
         raise UserError(
             f"the score of {place} has holes: {'; '.join(unmarked)}. Run that evaluation again to finish it, or give "
             f"{holes.ASK_FOR_PARTIAL} to compare the other rows"
         )
-    if not scored(run.records):
-        raise UserError(f"the rows of {place} have no answers, and so no scores; `report` shows how its replies differ")
     return run
 
 
@@ -59,14 +63,20 @@ def compare(first: Evaluation, second: Evaluation, allow_partial: bool) -> Json:
         if not allow_partial:
             raise UserError(f"{partial[-1]} ({baseline}, {name}). {holes.ASK_FOR_PARTIAL} compares the other rows")
     result: Json = {"baseline": baseline, "run": name, "unpaired": unpaired}
-    if held_out := statistics.difference(pairs):
-        result |= held_out
-        print(f"{name} against {baseline}: {statistics.describe_difference(held_out)}{holes.mark(partial)}")
-        print(f"{held_out['better']} better, {held_out['worse']} worse, {unpaired} in only one of the runs")
-    if apart := statistics.difference(trained):
+    held_out, sentences = split_by_measure(pairs)
+    if found := statistics.difference(held_out):
+        result |= found
+        print(f"{name} against {baseline}: {statistics.describe_difference(found)}{holes.mark(partial)}")
+        print(f"{found['better']} better, {found['worse']} worse, {unpaired} in only one of the runs")
+    if found := statistics.difference(sentences):
+        result[ROUGE_L] = found
+        print(f"{name} against {baseline}, in ROUGE-L: {statistics.describe_difference(found)}{holes.mark(partial)}")
+    if apart := statistics.difference(split_by_measure(trained)[0] or trained):
         result["trained"] = apart
         print(f"Apart, on footage that either model trained on: {statistics.describe_difference(apart)}")
-    if not held_out and not apart:
+    if bare := [(old, new) for old, new in pairs if old.score is None and new.score is None]:
+        result["without_answers"] = _compare_replies(bare)
+    elif not result.keys() & {"difference", ROUGE_L, "trained"}:
         raise UserError(f"{baseline} and {name} have no scored row in common")
     if partial:
         result["partial"] = partial
@@ -74,12 +84,32 @@ def compare(first: Evaluation, second: Evaluation, allow_partial: bool) -> Json:
         result["baseline_score"] = first.summary["benchmark"]["score"]
 
     changed = [_change(old, new) for old, new in sorted(pairs, key=gain) if gain((old, new))]
+    changed += [_change(old, new) for old, new in bare if old.prediction != new.prediction]
     for row in changed[:_ROWS_SHOWN]:
-        old, new = (f"{_short(row[side]['prediction'])} ({row[side]['score']:.2g})" for side in ("before", "after"))
+        old, new = (_describe(**row[side]) for side in ("before", "after"))
         print(f"  {row['id']}: {old} -> {new}" + (f" for {_short(row['question'])}" if row["question"] else ""))
     if len(changed) > _ROWS_SHOWN:
         print(f"  and {len(changed) - _ROWS_SHOWN} more; the JSON file in --output_dir lists all under `changed`")
     return result | {"differing_settings": _report_differences(first, second), "changed": changed}
+
+
+def split_by_measure(pairs: Pairs) -> tuple[Pairs, Pairs]:
+    """Those that count in accuracy, and those that ROUGE-L scores."""
+    sentences = [pair for pair in pairs if ROUGE_L in (pair[0].task, pair[1].task)]
+    return [pair for pair in pairs if ROUGE_L not in (pair[0].task, pair[1].task)], sentences
+
+
+def _compare_replies(pairs: Pairs) -> Json:
+    """Of rows without answers: how many changed, and where both have the same teacher, the verdict on agreement."""
+    changed = sum(old.prediction != new.prediction for old, new in pairs)
+    print(f"Without answers: {changed} of {len(pairs)} replies changed.")
+    figures = since_start([(old, new) for old, new in pairs if old.teacher_answer == new.teacher_answer])
+    print(verdict_of(figures, prefix="") or "To tell which is better, evaluate the first with --teacher_gap true.")
+    return {"rows": len(pairs), "changed": changed} | {k.removeprefix(PREFIX): v for k, v in figures.items()}
+
+
+def _describe(prediction: str | None, score: float | None) -> str:
+    return _short(prediction) + ("" if score is None else f" ({score:.2g})")
 
 
 def gain(pair: tuple[Record, Record]) -> float:

@@ -7,14 +7,11 @@ from open_r1_video.data.context import Context
 from open_r1_video.data.samples import Sample
 from open_r1_video.settings.context import TeacherContextConfig, TeacherView
 
-STUDENT, TEACHER = "student", "teacher"
+STUDENT, TEACHER, BASE = "student", "teacher", "base"  # each is a condition, and a set of weights
+SWAPPED = "_swapped"  # ends the name under which a condition's control is asked
 ALL_SECTIONS: dict[str, Any] = dict.fromkeys(
     ("include_answer", "include_temporal_text", "include_temporal_video", "include_reasoning"), True
 )
-
-
-def predictions_file(condition: str) -> str:
-    return "predictions.jsonl" if condition == STUDENT else f"predictions_{condition}.jsonl"
 
 
 def conditions(samples: list[Sample], config: TeacherContextConfig) -> dict[str, list[Sample]]:
@@ -42,6 +39,19 @@ def conditions(samples: list[Sample], config: TeacherContextConfig) -> dict[str,
     found = {name: [sample for sample in tried if sample.has_context] for name, tried in parts.items()}
     whole = {STUDENT: [sample.without_context() for sample in samples], TEACHER: shown(view, *wanted)}
     return whole | {name: chosen for name, chosen in found.items() if chosen}
+
+
+def weights_of(condition: str) -> str:
+    name = condition.removesuffix(SWAPPED)
+    return BASE if name == BASE else STUDENT if name.startswith(STUDENT) else TEACHER
+
+
+def run_conditions(samples: list[Sample], config: TeacherContextConfig, has_teacher: bool) -> dict[str, list[Sample]]:
+    """For `evaluate RUN`. A teacher with a view is told nothing, as answers may have been added to the rows since."""
+    plain = [sample.without_context() for sample in samples]
+    if config.view_flags():
+        config = replace(config, **dict.fromkeys(ALL_SECTIONS, False))  # type: ignore[arg-type]
+    return {STUDENT: plain, BASE: plain} | ({TEACHER: conditions(samples, config)[TEACHER]} if has_teacher else {})
 
 
 def _with_only(sample: Sample, sections: set[str], view: TeacherView, reach: float) -> Sample:

@@ -1,13 +1,15 @@
 """evaluate.py's settings."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
 
 from open_r1_video.engine.model_name import resolve_model
 from open_r1_video.errors import UserError, notify, require_at_least, require_one_of
 from open_r1_video.evaluation import recorded
 from open_r1_video.evaluation.benchmarks.catalog import BENCHMARKS, parse_benchmarks
 from open_r1_video.evaluation.self_eval_flags import SelfEvalFlags
+from open_r1_video.runs import held_out_files
 from open_r1_video.settings.context import TeacherContextConfig, TeacherView
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.decoding import FORCE_ANSWER_HELP, Decoding
@@ -31,6 +33,7 @@ _FOR_A_MODEL = (
     "use_vllm",
 )
 _OF_THE_TEACHER = ("teacher", "teacher_model_path", "context_sections")
+_DATA_FLAGS = {"jsonl_path", "mixture", "video_dir", "benchmark"}
 _OMITTABLE = ("max_tokens", "temperature", "top_p", "seed")
 
 
@@ -118,7 +121,10 @@ class EvaluateConfig(VllmSettings, GradingSettings, Decoding, TeacherContextConf
             if used := [each.name for each in fields(DataConfig) if getattr(self, each.name) != each.default]:
                 raise UserError(f"--{used[0]} is for data files. --benchmark finds its own, or takes NAME=FOLDER")
         elif not (self.jsonl_path or self.mixture or self.video_dir):
-            raise UserError("--jsonl_path is required, or --mixture, --video_dir or --benchmark")
+            raise UserError(
+                "--jsonl_path is required, or --mixture, --video_dir or --benchmark, except for a run that saved its "
+                "held-out rows"
+            )
         elif self.video_dir and self.video_base_dir:
             raise UserError("--video_base_dir is for data files; --video_dir holds its own videos")
         elif self.benchmark_dir:
@@ -153,6 +159,13 @@ class EvaluateConfig(VllmSettings, GradingSettings, Decoding, TeacherContextConf
     def only_compares(self) -> bool:
         return len(listed(self.compare)) == 2
 
+    @property
+    def compares_with_base(self) -> bool:
+        """Whether a run is evaluated on its own held-out rows, and nothing else is asked for."""
+        is_plain = not (self.teacher_gap or self.api_base or self.predictions or self.submission)
+        rows = [Path(each).resolve() for each in listed(self.jsonl_path)]
+        return is_plain and rows == [held_out_files.rows_of(self.model_name_or_path)]
+
     @classmethod
     def of(cls, given: dict[str, object]) -> "EvaluateConfig":
         """The given flags, over the settings of --settings_from, or else of the run that saved the model."""
@@ -164,6 +177,8 @@ class EvaluateConfig(VllmSettings, GradingSettings, Decoding, TeacherContextConf
             inherited = recorded.training_settings(source, from_hub=not given.keys() & {"api_base", "predictions"})
         if "video_defaults" in given:  # the run recorded every frame setting, which would leave no default to apply
             inherited = {name: value for name, value in inherited.items() if name not in View.__dataclass_fields__}
+        if not given.keys() & _DATA_FLAGS and (rows := held_out_files.rows_of(source)):
+            inherited["jsonl_path"] = str(rows)
         if given.get("teacher_gap"):
             inherited |= recorded.own_sections(source)
         elif unused := [name for name in (*TeacherView.__dataclass_fields__, *_OF_THE_TEACHER) if name in given]:
@@ -185,6 +200,10 @@ class EvaluateConfig(VllmSettings, GradingSettings, Decoding, TeacherContextConf
         elif not inherited.get("temperature") and (given.get("top_p", 1) != 1 or given.get("top_k", 0) not in (0, -1)):
             implied.update(temperature=1.0)
         args = cls(**{**inherited, **implied, **given})  # type: ignore[arg-type]
+        if args.compares_with_base:
+            args = replace(args, **recorded.own_teacher(source))
+            if "output_dir" not in given:
+                args.output_dir = str(Path(listed(args.jsonl_path)[0]).with_name("evaluate"))
 
         taken = {name: value for name, value in inherited.items() if name not in implied | given}
         if notable := [

@@ -14,12 +14,12 @@ from open_r1_video.data.groups import group_names
 from open_r1_video.data.messages import Media, Turn
 from open_r1_video.data.samples import Origin, Sample
 from open_r1_video.errors import UserError
-from open_r1_video.evaluation.conditions import STUDENT, predictions_file
+from open_r1_video.evaluation.conditions import STUDENT
 from open_r1_video.evaluation.holes import partial_reasons
 from open_r1_video.evaluation.predictions import read_predictions
 from open_r1_video.evaluation.recorded import SUMMARY_FILE, read_summary
-from open_r1_video.evaluation.records import Json, Records
 from open_r1_video.runs.files import CONFIG_FILE
+from open_r1_video.scores.records import Json, Records, predictions_file
 
 PREDICTIONS_FILE, SUBMISSION_FILE = predictions_file(STUDENT), "submission.json"
 
@@ -54,8 +54,9 @@ class Evaluation:
 
 
 def conditions_of(summary: Json) -> list[str]:
-    """Those that --teacher_gap saved, or else the student alone."""
+    """Those that --teacher_gap or `evaluate RUN` saved, or else the student alone."""
     names = [name for part in (summary, summary.get("trained", {})) for name in part.get("teacher_gap", ())]
+    names += summary.get("table", {}).get("conditions", ())
     return list(dict.fromkeys([STUDENT, *(name for name in names if re.fullmatch(r"\w+", name))]))
 
 

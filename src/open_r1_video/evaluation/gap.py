@@ -1,25 +1,28 @@
 """--teacher_gap's findings: what each condition gains over the student, how often it agrees, and what it costs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 
 from open_r1_video.data.media.shown import count_frames
-from open_r1_video.evaluation import statistics
 from open_r1_video.evaluation.conditions import STUDENT, TEACHER
-from open_r1_video.evaluation.records import Json, Record, Records, by_row, scored
-from open_r1_video.tasks.agreement import with_answer_of
-from open_r1_video.tasks.grading import grade_reply
+from open_r1_video.scores import measures, statistics
+from open_r1_video.scores.records import Json, Record, Records, by_row
 from open_r1_video.tasks.task import Problem
 
 _COLUMNS: dict[str, tuple[str, Callable[[Json], str]]] = {  # the key that a cell needs, and its text
     "Rows": ("asked_rows", lambda found: str(found["asked_rows"])),
     "Accuracy": ("accuracy", lambda found: f"{found['accuracy']:.1%}"),
+    "ROUGE-L": ("rouge_l", lambda found: f"{found['rouge_l']:.1%}"),
     "Gap (95% interval)": (
         "gap",
         lambda found: "{:+.1%} ({:+.1%} to {:+.1%})".format(found["gap"]["difference"], *found["gap"]["interval"]),
     ),
     "Agrees with student": ("agreement", lambda found: f"{found['agreement']:.1%}"),
     "With teacher": ("teacher_agreement", lambda found: f"{found['teacher_agreement']:.1%}"),
+    "Gain over a swapped video": (
+        "gain",
+        lambda found: "{:+.1%} ({:+.1%} to {:+.1%})".format(found["gain"]["difference"], *found["gain"]["interval"]),
+    ),
     "Frames": ("frames", lambda found: f"{found['frames']:.1f}"),
     "Prompt tokens": ("prompt_tokens", lambda found: f"{found['prompt_tokens']:.0f}"),
     "Cost": ("token_ratio", lambda found: f"{found['token_ratio']:.2f}x"),
@@ -28,20 +31,25 @@ _COLUMNS: dict[str, tuple[str, Callable[[Json], str]]] = {  # the key that a cel
 
 def teacher_gap(graded: Mapping[str, Records], problems: Mapping[str, Problem]) -> dict[str, Json]:
     """Each condition against the student on the same rows. Only rows with answers have an accuracy and a gap."""
-    students, teachers = ({_key(record): record for record in graded[name]} for name in (STUDENT, TEACHER))
-    student_rows = {row.key: row for row in by_row(graded[STUDENT])}
-
-    gaps = {}
+    students, student_rows = {_key(each): each for each in graded[STUDENT]}, by_row(graded[STUDENT])
+    measure, gaps = measures.lead_measure(student_rows) or measures.ACCURACY, {}
     for name, records in graded.items():
         if rows := by_row(records):
-            own, is_student = {_key(record): record for record in records}, name == STUDENT
-            pairs = [(student_rows[row.key], row) for row in rows if row.key in student_rows]
+            own, means, is_student = {row.key: row for row in rows}, measures.controlled_means(rows), name == STUDENT
+            scored = measures.measured_by(student_rows, measures.ACCURACY) or student_rows
+            pairs = [(row, own[row.key]) for row in scored if row.key in own]
+            # As in training, the reply that was shown more stands in for the answer.
+            agreeing = measures.with_agreement(graded[STUDENT], measures.teacher_answers(records, problems), problems)
+            agreements = [each.agreement for each in agreeing if each.agreement is not None]
+            answered = measures.measured_by(records, measures.ACCURACY)
             gaps[name] = {
-                **(dict(statistics.accuracy(records)) if scored(records) else {}),
+                **(dict(statistics.accuracy(answered)) if answered else {}),
+                **{key: value for key, value in means.items() if "rouge_l" in key or key.startswith("swapped_")},
                 "gap": None if is_student else statistics.difference(pairs),
+                "gain": measures.gain(records, measure),
                 "asked_rows": len(rows),
-                "agreement": None if is_student else _agreement(students, own, problems),
-                "teacher_agreement": None if name == TEACHER else _agreement(own, teachers, problems),
+                "agreement": fmean(agreements) if agreements and not is_student else None,
+                "teacher_agreement": None if name == TEACHER else means.get(measures.AGREEMENT),
                 **_cost(records, students),
             }
     return gaps
@@ -57,31 +65,24 @@ def gap_table(gaps: Mapping[str, Json]) -> list[list[str]]:
     return [list(kept), *map(list, zip(*kept.values(), strict=True))]
 
 
-def print_gaps(gaps: Mapping[str, Json]) -> None:
-    table = gap_table(gaps)
+def print_table(table: Sequence[Sequence[str]]) -> None:
     first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
     for name, *cells in table:
         print("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip())
-    if not any("accuracy" in found for found in gaps.values()):
+
+
+def print_gaps(gaps: Mapping[str, Json]) -> None:
+    print_table(gap_table(gaps))
+    if not any(found.keys() & {"accuracy", "rouge_l"} for found in gaps.values()):
         print(
-            "No row has an answer. A condition that always agrees with the student has nothing to teach; where one "
-            "differs, `open-r1-video report` on this folder shows both replies beside their frames."
+            "No row has an answer, so the gain is in agreement with the teacher. A condition that always "
+            "agrees with the student has nothing to teach; where one differs, "
+            "`open-r1-video report` on this folder shows both replies beside their frames."
         )
 
 
 def _key(record: Record) -> object:
     return record.key, record.repeat
-
-
-def _agreement(
-    replies: Mapping[object, Record], standards: Mapping[object, Record], problems: Mapping[str, Problem]
-) -> float | None:
-    """As in training: a standard's reply stands in for the answer, and a row on which it gives none is left out."""
-    scores = []
-    for own, standard in ((own, standards[key]) for key, own in replies.items() if key in standards):
-        if problem := with_answer_of(standard.response, problems[own.key], bool(standard.prompt_opened_thought)):
-            scores.append(grade_reply(own.response, problem, thinking=bool(own.prompt_opened_thought)).score)
-    return fmean(scores) if scores else None
 
 
 def _cost(records: Records, students: Mapping[object, Record]) -> Json:

@@ -20,8 +20,6 @@ def check_rows(data: SampleSet, args: EvaluateConfig) -> None:
             "--teacher_max_frames or --teacher_max_pixels"
         )
     bare = [] if args.score_func else [sample for sample in data.samples if not sample.answer]
-    if args.compare and len(bare) == len(data):
-        raise UserError("--compare needs rows with answers; `report` shows how two evaluations' replies differ")
     if 0 < len(bare) < len(data):
         data.warnings.append(
             f"{len(bare)} of {len(data)} rows have no answer, and count only in the agreement. The first is "

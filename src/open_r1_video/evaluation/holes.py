@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.errors import UserError
 from open_r1_video.evaluation.benchmarks.catalog import BENCHMARKS
-from open_r1_video.evaluation.records import Json, Records
+from open_r1_video.scores.records import Json, Records
 from open_r1_video.settings.secrets import public_url
 
 FORMAT_VERSION = 2  # of summary.json, since when it says whether it is partial

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from open_r1_video.engine.trained import Trained
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation import fingerprints
 from open_r1_video.evaluation.builder import EvaluationBuilder
+from open_r1_video.evaluation.conditions import BASE, STUDENT, TEACHER
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.ranks import world_size
 from open_r1_video.generation import vllm_setup
@@ -30,7 +32,7 @@ from open_r1_video.runs.trained_on import TrainedOn
 from open_r1_video.settings.decoding import Decoding
 from open_r1_video.tasks.grader import Line
 from open_r1_video.teacher.section import ContextSection
-from open_r1_video.teacher.weights import TeacherWeights, find_teacher
+from open_r1_video.teacher.weights import TeacherWeights, find_teacher, starting_model
 
 
 class LocalModel:
@@ -38,20 +40,23 @@ class LocalModel:
 
     def __init__(self, args: EvaluateConfig) -> None:
         self.args, self.trained = args, Trained.find(args.model_name_or_path, args.base_model)
-        if not args.teacher_gap:  # there, it may also say where a run's frozen teacher is
+        if not (args.teacher_gap or args.compares_with_base):  # there, it may also say where a run's frozen teacher is
             find_base(self.trained.name, args.base_model)
         self.trained_on = TrainedOn.read(self.trained.name)
         use_fused_kernels(args.fused_kernels)
         self.device = devices.choose_device(args.use_cpu)
         family = self.trained.family()
-        self.builder = self._teacher_builder = self._builder_for(family)
-        self._student = self._teacher = TeacherWeights(self.trained, "")
+        self.builder, student = self._builder_for(family), TeacherWeights(self.trained, "")
+        self._weights, self._builders = {STUDENT: student}, {}
         self._loaded: tuple[TeacherWeights, PreTrainedModel] | None = None
-        if args.teacher_gap:
+        if args.compares_with_base:
+            self._weights[BASE] = self._weights[TEACHER] = TeacherWeights(starting_model(self.trained), "")
+        if args.teacher_gap or args.teacher_model_path:
             teacher = find_teacher(self.trained, args.teacher_model_path, args.teacher)
             notify(f"The teacher has {teacher.description}.")
+            self._weights[TEACHER] = student if teacher.model is self.trained else teacher
             if teacher.model is not self.trained:
-                self._teacher, self._teacher_builder = teacher, self._builder_for(teacher.model.family())
+                self._builders[TEACHER] = self._builder_for(teacher.model.family())
         tokens = args.max_prompt_length + args.max_completion_length + FORCING_ROOM * (args.force_answer is not False)
         self._capacity = vllm_setup.Capacity(tokens, args.per_device_eval_batch_size)
         self._vllm: VllmEngine | None = None
@@ -63,34 +68,36 @@ class LocalModel:
 
     def identity(self) -> object:
         sampler = [vllm_setup.VERSION, self.args.engine_kwargs()] if self.args.use_vllm else []
-        return [*_digests(self._student), self.builder.family.processor.chat_template, *sampler]
+        return [*_digests(self._weights[STUDENT]), self.builder.family.processor.chat_template, *sampler]
 
-    def teacher_identity(self) -> object:
-        return None if self._teacher is self._student else [*_digests(self._teacher), bool(self._teacher.shards)]
+    def other_weights(self, weights: str) -> object:
+        own = self._weights[weights]
+        return None if own is self._weights[STUDENT] else [*_digests(own), bool(own.shards)]
 
     def answer(
-        self, samples: Sequence[Sample], as_teacher: bool, repeat: int = 0, sections: Sequence[ContextSection] = ()
+        self, samples: Sequence[Sample], weights: str, repeat: int = 0, sections: Sequence[ContextSection] = ()
     ) -> Iterator[Line | Skip]:
-        args, builder = self.args, self._teacher_builder if as_teacher else self.builder
+        args, builder = self.args, self._builders.get(weights, self.builder)
         batch, workers = args.per_device_eval_batch_size, args.dataloader_num_workers
         # An external teacher may have other shapes than the engine was built for.
-        is_external = as_teacher and (args.teacher_model_path or self.trained.recorded.get("teacher_model_path"))
+        external = args.teacher_model_path or self.trained.recorded.get("teacher_model_path")
         try:
-            model = self._load(self._teacher if as_teacher else self._student)
-            uses_vllm = args.use_vllm and not is_external
+            model = self._load(self._weights[weights])
+            uses_vllm = args.use_vllm and not (external and weights == TEACHER)
             with self._engine().serving(model) if uses_vllm else contextlib.nullcontext() as sampler:
-                yield from answer_all(
+                replies = answer_all(
                     model,
                     builder.with_sections(sections),
                     samples,
                     batch,
                     workers,
-                    with_context=as_teacher,
+                    with_context=True,
                     force=args.force_answer,
                     decoding=args.group(Decoding),
                     repeat=repeat,
                     sampler=sampler,
                 )
+                yield from _timed(replies) if args.compares_with_base else replies
         except torch.OutOfMemoryError as error:
             raise UserError(
                 f"out of memory. Lower --per_device_eval_batch_size from {batch}; the command then goes on from here"
@@ -133,6 +140,14 @@ class LocalModel:
         if args.bf16 and dtype == torch.float32:
             notify("This hardware has no bf16: running in fp32.")
         return dtype
+
+
+def _timed(replies: Iterator[Line | Skip]) -> Iterator[Line | Skip]:
+    """A batch's first reply has the whole batch's time, so only the mean says something."""
+    began = time.perf_counter()
+    for reply in replies:
+        yield reply if isinstance(reply, Skip) else reply | {"seconds": round(time.perf_counter() - began, 4)}
+        began = time.perf_counter()
 
 
 def _digests(weights: TeacherWeights) -> list[str]:

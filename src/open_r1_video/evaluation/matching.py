@@ -1,12 +1,11 @@
 """Which saved line is about which row. An id may be only a row's place, so the question and the video come first."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 
-from open_r1_video.data.media.locator import is_picture, is_video
-from open_r1_video.evaluation.records import Record, Records
+from open_r1_video.data.media.locator import without_extension
+from open_r1_video.scores.records import Record, Records
 
 Pairs = dict[str, Record]  # each row's line, by the row's `key`
 Key = Callable[[Record], Hashable]
@@ -111,7 +110,3 @@ def _path(record: Record) -> tuple[str, ...]:
     """The parts of its video's path, or its first frame's. A row may name its video without the extension."""
     path = record.video if isinstance(record.video, str) else str(next(iter(record.video or ()), ""))
     return tuple(re.split(r"[/\\]+", without_extension(path).rstrip("/\\")))
-
-
-def without_extension(path: str) -> str:
-    return os.path.splitext(path)[0] if is_video(path) or is_picture(path) else path

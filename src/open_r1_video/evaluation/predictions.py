@@ -11,7 +11,7 @@ from open_r1_video.data.dataset import UniqueIds
 from open_r1_video.data.formats.fields import NAMES, plain_name
 from open_r1_video.data.formats.files import read_rows, read_text
 from open_r1_video.errors import UserError
-from open_r1_video.evaluation.records import Json, Record
+from open_r1_video.scores.records import Json, Record
 
 # The names that tools give each field. The first that a line has is taken.
 _NAMES = {

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from open_r1_video.config_files import read_yaml
 from open_r1_video.errors import UserError, one_line
-from open_r1_video.evaluation.records import Json
 from open_r1_video.models.saved import model_file
 from open_r1_video.runs.files import CONFIG_FILE
-from open_r1_video.settings.context import TeacherContextConfig
+from open_r1_video.scores.records import Json
+from open_r1_video.settings.context import TeacherContextConfig, TeacherView
 from open_r1_video.settings.decoding import Decoding
 from open_r1_video.settings.prompts import TextSettings, View
+from open_r1_video.settings.rewards import was_plain_grpo
 from open_r1_video.settings.secrets import without_secrets
 
 SUMMARY_FILE = "summary.json"
@@ -42,6 +43,15 @@ def own_sections(folder: str) -> dict[str, object]:
     """A run's `context_sections`. They name code to run, which a repository on the Hub may not choose."""
     file = Path(folder, CONFIG_FILE)
     return _only(read_yaml(file), ["context_sections"]) if folder and file.is_file() else {}
+
+
+def own_teacher(folder: str) -> Json:
+    """The settings that give `evaluate RUN` its teacher. `teacher` is None for a run that had none."""
+    settings = read_yaml(Path(folder, CONFIG_FILE))
+    if "include_answer" not in settings or was_plain_grpo(settings):
+        return {"teacher": None}
+    has_view = TeacherView(**_only(settings, _names(TeacherView))).view_flags()  # type: ignore[arg-type]
+    return {"teacher": "frozen", **_only(settings, ["teacher_model_path", "" if has_view else "context_sections"])}
 
 
 def read_summary(place: str) -> Json:

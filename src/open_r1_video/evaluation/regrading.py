@@ -11,8 +11,8 @@ from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.folder import Evaluation, conditions_of, skipped_file
 from open_r1_video.evaluation.matching import match
 from open_r1_video.evaluation.predictions import Place
-from open_r1_video.evaluation.records import Json, Record, Records, grouped
-from open_r1_video.evaluation.statistics import joint_clusters
+from open_r1_video.scores.records import Json, Record, Records, grouped
+from open_r1_video.scores.statistics import joint_clusters
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.grading import GradingSettings
 from open_r1_video.tasks.replies import is_unfinished, starts_inside_thought

@@ -3,22 +3,25 @@
 import base64
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from tqdm import tqdm
 
+from open_r1_video.data.formats.files import read_lines
 from open_r1_video.data.media.shown import Shown, describe_shown, read_thumbnails
 from open_r1_video.errors import RowError, one_line
-from open_r1_video.evaluation import holes, recorded, statistics
-from open_r1_video.evaluation.comparison import gain, pair_rows
+from open_r1_video.evaluation import holes, recorded
+from open_r1_video.evaluation.comparison import gain, pair_rows, split_by_measure
 from open_r1_video.evaluation.conditions import STUDENT, TEACHER
 from open_r1_video.evaluation.folder import PREDICTIONS_FILE, Evaluation, conditions_of
 from open_r1_video.evaluation.gap import gap_table
-from open_r1_video.evaluation.records import Json, Record, Records, by_row, scored
+from open_r1_video.runs.held_out_files import step_folders
 from open_r1_video.runs.page import templates
+from open_r1_video.scores import statistics
+from open_r1_video.scores.records import Json, Record, Records, by_row, predictions_file, scored
 from open_r1_video.settings.secrets import without_secrets
 
 _THREADS = 4
@@ -65,15 +68,45 @@ def render(evaluations: Sequence[Named], max_rows: int, max_bytes: float) -> str
                 {
                     "evaluations": group,
                     "facts": _facts(group),
-                    "gaps": {
-                        name: gap_table(gap) for name, each, _ in group if (gap := each.summary.get("teacher_gap"))
-                    },
+                    "tables": _tables(group),
                     "comparisons": [(each, _cards(each.changes, max_rows, share)) for each in comparisons],
                 }
                 for group, comparisons in compared
             ]
         )
     )
+
+
+def render_held_out(runs: Mapping[str, Path], max_rows: int, max_bytes: float) -> str:
+    """Each run's held-out replies: before training, at its last evaluation, with a swapped video, and the teacher's."""
+    shown = []
+    for name, run in runs.items():
+        steps = {step: each for step, each in step_folders(run).items() if (each / PREDICTIONS_FILE).is_file()}
+        if not steps:
+            continue
+        first, last = min(steps), max(steps)
+        files = {f"Step {step}": steps[step] / PREDICTIONS_FILE for step in (first, last)}
+        files["Teacher"] = steps[last] / predictions_file(TEACHER)
+        sides = {label: {row.key: row for row in map(Record.parse, read_lines(file))} for label, file in files.items()}
+        changes = [
+            Change("Rows", [(label, rows[key]) for label, rows in sides.items() if key in rows])
+            for key in sides[f"Step {last}"]
+        ]
+        comparison = Comparison(f"Held-out replies of {name}" if len(runs) > 1 else "Held-out replies", "", changes)
+        shown.append((comparison, _cards(changes, max_rows, max_bytes / len(runs))))
+    part = {"evaluations": (), "facts": {}, "tables": {}, "comparisons": shown}
+    return templates().get_template("evaluations.html.jinja").render(parts=[part]) if shown else ""
+
+
+def _tables(evaluations: Sequence[Named]) -> dict[str, list[list[str]]]:
+    tables = {}
+    for name, evaluation, _ in evaluations:
+        where = f" in {name}" if len(evaluations) > 1 else ""
+        if gap := evaluation.summary.get("teacher_gap"):
+            tables[f"The teacher's gap{where}"] = gap_table(gap)
+        if table := evaluation.summary.get("table"):
+            tables[f"Against its base{where}"] = table["lines"]
+    return tables
 
 
 def _facts(evaluations: Sequence[Named]) -> dict[str, list[str]]:
@@ -90,6 +123,9 @@ def _facts(evaluations: Sequence[Named]) -> dict[str, list[str]]:
         "Model": [str(each.get("model_name_or_path") or each.get("api_base") or "unknown") for each in settings],
         "Accuracy": [accuracy(each) + mark for each, mark in zip(summaries, marks, strict=True)],
     }
+    for name, title in {"rouge_l": "ROUGE-L", "swapped_rouge_l": "ROUGE-L with a swapped video"}.items():
+        if any(name in each for each in summaries):
+            facts[title] = [f"{each[name]:.1%}" if name in each else "" for each in summaries]
     if any("trained" in each for each in summaries):
         facts["On videos that it trained on"] = [accuracy(each.get("trained")) for each in summaries]
     if any("benchmark" in each for each in summaries):
@@ -135,7 +171,8 @@ def _compare(baseline: str, before: Records, name: str, after: Records, partial:
         for change, old, new in sorted(changed, key=lambda each: (not each[0], each[0] > 0, -abs(each[0])))
     ]
     note = f"{len(changes)} of {len(shared)} shared rows changed."
-    for label, pairs in (("Accuracy", pairing.pairs), ("On videos that were trained on, accuracy", pairing.trained)):
+    labels = ("Accuracy", "ROUGE-L", *(f"On videos that were trained on, {name}" for name in ("accuracy", "ROUGE-L")))
+    for label, pairs in zip(labels, split_by_measure(pairing.pairs) + split_by_measure(pairing.trained), strict=True):
         if difference := statistics.difference(pairs):
             note += f" {label} changed by {statistics.describe_difference(difference)}{holes.mark(partial)}."
     return Comparison(f"{name} against {baseline}", note, changes)

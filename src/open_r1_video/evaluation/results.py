@@ -9,7 +9,7 @@ from open_r1_video.data.dataset import SampleSet
 from open_r1_video.evaluation import holes
 from open_r1_video.evaluation.benchmarks.entry import Benchmark
 from open_r1_video.evaluation.comparison import compare
-from open_r1_video.evaluation.conditions import STUDENT, predictions_file
+from open_r1_video.evaluation.conditions import BASE, STUDENT
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.folder import (
     PREDICTIONS_FILE,
@@ -20,8 +20,9 @@ from open_r1_video.evaluation.folder import (
     write_result,
 )
 from open_r1_video.evaluation.ranks import rank
-from open_r1_video.evaluation.records import Json, Records
+from open_r1_video.evaluation.run_table import run_table
 from open_r1_video.evaluation.summary import print_summary, reply_shares, summarize
+from open_r1_video.scores.records import Json, Records, predictions_file
 from open_r1_video.settings.secrets import without_secrets
 
 UNSCORED_FILE = "unscored.jsonl"
@@ -73,6 +74,9 @@ def write_results(
     files = {predictions_file(name): as_lines(record.to_line() for record in own) for name, own in graded.items()}
     files[skipped_file(folder).name] = as_lines(map(holes.skipped_line, data.skipped))
     summary = _submit(records, data, folder, files) if args.submission else summarize(graded, data, benchmark)
+    if BASE in graded:
+        held_out = {name: [record for record in own if not record.trained] for name, own in graded.items()}
+        summary["table"] = run_table(held_out, args)
     if benchmark and "trained" in summary:
         partial = [*partial, f"{summary['trained']['rows']} rows that the model trained on are left out"]
     summary |= {"skipped": len(data.skipped), **({"partial": partial} if partial else {})}

@@ -74,18 +74,15 @@ class ServedModel:
         described = [self.card.get(name) for name in ("parent", "owned_by", "max_model_len")]
         return [self.name, self.root, *described, os.path.isdir(self.root) and fingerprints.of_model(self.root)]
 
-    def teacher_identity(self) -> object:
+    def other_weights(self, weights: str) -> object:
         return None
 
     def answer(
-        self, samples: Sequence[Sample], as_teacher: bool, repeat: int = 0, sections: Sequence[ContextSection] = ()
+        self, samples: Sequence[Sample], weights: str, repeat: int = 0, sections: Sequence[ContextSection] = ()
     ) -> Iterator[Line | Skip]:
         pool, builder = ThreadPoolExecutor(self.args.per_device_eval_batch_size), self.builder.with_sections(sections)
         try:
-            yield from pool.map(
-                lambda sample: self._answer(sample if as_teacher else sample.without_context(), builder, repeat),
-                samples,
-            )
+            yield from pool.map(lambda sample: self._answer(sample, builder, repeat), samples)
         finally:
             pool.shutdown(cancel_futures=True)
 

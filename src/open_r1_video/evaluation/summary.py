@@ -6,15 +6,18 @@ from statistics import fmean, stdev
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.mixture import weighted_accuracy
 from open_r1_video.errors import notify
-from open_r1_video.evaluation import holes, statistics
+from open_r1_video.evaluation import holes
 from open_r1_video.evaluation.benchmarks.entry import Benchmark
 from open_r1_video.evaluation.benchmarks.scores import score_benchmark
-from open_r1_video.evaluation.conditions import STUDENT, TEACHER
-from open_r1_video.evaluation.gap import print_gaps, teacher_gap
-from open_r1_video.evaluation.records import Json, Records, by_row, grouped, scored
-from open_r1_video.evaluation.statistics import describe_accuracy
+from open_r1_video.evaluation.conditions import BASE, STUDENT, TEACHER
+from open_r1_video.evaluation.gap import print_gaps, print_table, teacher_gap
 from open_r1_video.generation.answering import problems_by_id
+from open_r1_video.scores import statistics
+from open_r1_video.scores.measures import ACCURACY, controlled_means, measured_by
+from open_r1_video.scores.records import Json, Records, by_row, grouped, scored
+from open_r1_video.scores.statistics import describe_accuracy
 from open_r1_video.tasks import grading
+from open_r1_video.tasks.text import ROUGE_L
 
 _SHARES = ("unanswered", "truncated", "forced")
 
@@ -38,15 +41,16 @@ def reply_shares(records: Records) -> Json:
 
 
 def _summarize(graded: Mapping[str, Records], data: SampleSet, benchmark: Benchmark | None) -> Json:
-    records, everything = scored(graded[STUDENT]), graded[STUDENT]
-    summary: Json = {"rows": len(by_row(everything)), **reply_shares(records or everything)}
+    records, everything = measured_by(graded[STUDENT], ACCURACY), graded[STUDENT]
+    shares = reply_shares(scored(everything) or everything)
+    summary: Json = {"rows": len(by_row(everything)), **_metrics(everything), **shares}
     if records:
         sources = grouped(records, lambda record: record.source)
         summary = {
             **statistics.accuracy(records),
             **_metrics(everything),
             **weighted_accuracy(data, list(map(vars, records))),
-            **reply_shares(records),
+            **shares,
             "by_category": statistics.accuracy_by(records, lambda record: record.category),
             "by_file": statistics.accuracy_by(records, lambda record: record.file),
             "by_source": {name: {**statistics.accuracy(own), **_metrics(own)} for name, own in sorted(sources.items())},
@@ -56,20 +60,30 @@ def _summarize(graded: Mapping[str, Records], data: SampleSet, benchmark: Benchm
         summary["repeats"] = {"accuracies": each, "standard_deviation": stdev(each)}
     if failures := sum(bool(record.force_error) for record in everything):
         summary["force_failures"] = failures
-    if benchmark and records:
-        summary["benchmark"] = score_benchmark(benchmark, records)
-    if TEACHER in graded:
+    if benchmark and scored(everything):
+        summary["benchmark"] = score_benchmark(benchmark, scored(everything))
+    if TEACHER in graded and BASE not in graded:
         summary["teacher_gap"] = teacher_gap(graded, problems_by_id(data.samples))
     return summary
 
 
 def _metrics(records: Records) -> dict[str, float]:
-    return grading.summarize(record.to_line() for record in records)
+    """The tasks' own, and ROUGE-L's control."""
+    control = {name: value for name, value in controlled_means(records).items() if ROUGE_L in name}
+    return grading.summarize(record.to_line() for record in records) | control
 
 
 def print_summary(summary: Json, records: Records, benchmark: Benchmark | None, folder: str) -> None:
     mark, trained = holes.mark(summary.get("partial", ())), summary.get("trained")
+    if table := summary.get("table"):
+        print_table(table["lines"])
+        print(f"{table['verdict']}{mark} See {folder}".strip())
+        return
     headline = f"{summary['rows']} rows without scores" if summary["rows"] else "No held-out score"
+    if ROUGE_L in summary:
+        headline = f"ROUGE-L {summary[ROUGE_L]:.1%} on {summary['rouge_l_rows']} replies"
+        if "swapped_rouge_l" in summary:
+            headline += f", and {summary['swapped_rouge_l']:.1%} with a swapped video"
     if "accuracy" in summary:
         headline = f"{'Mean over rows' if benchmark else 'Accuracy'} {describe_accuracy(summary)}"  # type: ignore[arg-type]
     print(f"{headline}{mark}; {summary['skipped']} skipped. See {folder}")

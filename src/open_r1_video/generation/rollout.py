@@ -28,6 +28,7 @@ class Rollout:
     thought_opened: bool  # whether the prompt ends inside `<think>`
     logged: bool = False  # whether it is written to rollouts.jsonl
     first_log_probs: list[float] | None = None  # the student's, if it has already taken a step on this rollout
+    teacher_states: torch.Tensor | None = None  # `[tokens, hidden]`, if the teacher wrote this reply
 
     @property
     def key(self) -> RolloutKey:

@@ -1,5 +1,6 @@
 """An exported model's README.md. It shows the prompt, and no path, row or frame of the run."""
 
+import json
 import shlex
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from open_r1_video.models.family import Family
 from open_r1_video.models.plain_processor import PlainView, most_frames
 from open_r1_video.models.prompts import PromptEncoder
 from open_r1_video.models.saved import adapter_config, public_base
+from open_r1_video.runs import held_out_files
 from open_r1_video.settings.context import TeacherView
 from open_r1_video.settings.prompts import PromptConfig, View
 
@@ -23,12 +25,13 @@ _TEACHER = (
     "teacher",
     "divergence",
     "divergence_method",
+    "teacher_temperature",
     "include_answer",
     "include_reasoning",
     *TeacherView.__dataclass_fields__,
 )
 _OF_METHOD = {
-    "SDPO": ("num_generations", "temperature", *_TEACHER),
+    "SDPO": ("num_generations", "temperature", "lmbda", *_TEACHER),
     "GRPO": ("num_generations", "temperature", "beta", "distillation_weight", "distillation_mode"),
 }
 
@@ -69,7 +72,7 @@ def write_card(
         how_trained=run_card.how_trained(record, base),
         dtype=str(dtype).removeprefix("torch."),
         settings=settings,
-        scores=run_card.scores_section(record),
+        scores=run_card.scores_section(record, _against_base(trained)),
         prompts=prompts,
         variables=prompts.template_variables(),
         reply_start=_reply_start(family, prompts),
@@ -77,6 +80,14 @@ def write_card(
         view=view,
     )
     (folder / run_card.FILE).write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def _against_base(trained: Trained) -> dict[str, object] | None:
+    """The table of `evaluate RUN`, if that has been run on these weights."""
+    if not trained.run or not trained.record.step:
+        return None
+    file = held_out_files.step_folder(trained.run, trained.record.step) / held_out_files.TABLE_FILE
+    return json.loads(file.read_bytes()) if file.is_file() else None
 
 
 def _reply_start(family: Family, prompts: PromptConfig) -> str:

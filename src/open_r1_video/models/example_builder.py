@@ -69,6 +69,10 @@ class ExampleBuilder:
         """Refuse settings that do nothing for these rows, or return warnings."""
         return []
 
+    def context_of(self, sample: Sample) -> list[str | Media]:
+        """What a teacher is told of the row, before any media is opened."""
+        return []
+
     def viewer(self) -> Viewer:
         return Viewer(self.family, self.config, MediaReader(self.config.video_timeout, self.cache))
 

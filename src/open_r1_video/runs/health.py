@@ -60,17 +60,22 @@ class Health:
         return alarms + self._new(self._gap_alarms(metrics.get("vllm_log_prob_gap", 0)))
 
     def after_evaluation(
-        self, student: float, teacher: float | None, rows: int, progress: Progress | None = None
+        self,
+        student: float,
+        teacher: float | None,
+        rows: int,
+        progress: Progress | None = None,
+        score: str = "accuracy",
     ) -> list[Alarm]:
-        """Given the two accuracies on rows with answers."""
+        """Given the student's and the teacher's `score` on rows with answers."""
         known = {"student": student, "teacher": teacher, "step": progress.step if progress else None}
         self.evaluations.append({name: value for name, value in known.items() if value is not None})
-        return self._new(self._evaluation_alarms(student, teacher, rows, progress))
+        return self._new(self._evaluation_alarms(student, teacher, rows, progress, score))
 
     def after_agreement(self, metrics: Mapping[str, float], progress: Progress) -> list[Alarm]:
         """Given an evaluation's metrics, of which these are from rows without answers."""
         now = {"student": metrics["agreement"], "loss": metrics["imitation_loss"], "step": progress.step}
-        self.agreements.append(now)
+        self.agreements.append(now | ({"gain": metrics["agreement_gain"]} if "agreement_gain" in metrics else {}))
         return self._new(self._agreement_alarms(metrics, progress))
 
     def save(self, folder: Path) -> None:
@@ -89,25 +94,25 @@ class Health:
         return new
 
     def _evaluation_alarms(
-        self, student: float, teacher: float | None, rows: int, progress: Progress | None
+        self, student: float, teacher: float | None, rows: int, progress: Progress | None, score: str
     ) -> Iterator[Alarm]:
         best = max(each.get("teacher", 0) for each in self.evaluations)
         if teacher is not None and _fell(best, teacher, rows, 2):
             yield Alarm(
                 "teacher_losing_advantage",
-                f"The teacher is losing its advantage: its held-out accuracy fell from {best:.0%} to {teacher:.0%}, "
+                f"The teacher is losing its advantage: its held-out {score} fell from {best:.0%} to {teacher:.0%}, "
                 f"and the student's is {student:.0%}. It is learning to ignore its context, so a falling loss means "
                 f"nothing. {self.steadier}, and start again.",
             )
         elif teacher is not None and teacher - student < _ADVANTAGE and student < _SOLVED:
             yield Alarm(
                 "no_teacher_advantage",
-                f"The teacher has no advantage to teach: its held-out accuracy is {teacher:.0%} and the student's is "
+                f"The teacher has no advantage to teach: its held-out {score} is {teacher:.0%} and the student's is "
                 f"{student:.0%}. Read its prompts in rollouts.jsonl, and give it more context (--include_answer, "
                 "--include_reasoning), a better view (--teacher_max_frames, --teacher_max_pixels), room to finish "
                 "(--max_completion_length) or better weights (--teacher_model_path).",
             )
-        yield from self._student_alarms("accuracy", self.evaluations, teacher, rows, progress)
+        yield from self._student_alarms(score, self.evaluations, teacher, rows, progress)
 
     def _agreement_alarms(self, metrics: Mapping[str, float], progress: Progress) -> Iterator[Alarm]:
         rows, start = int(metrics["agreement_rows"]), self.agreements[0]
@@ -227,7 +232,9 @@ def _fell(before: float, after: float, count: int, sigmas: float) -> bool:
 
 
 def _has_risen(history: Sequence[Evaluation]) -> bool:
-    return len(history) > 1 and history[-1]["student"] >= min(history[0]["student"] + _NOTABLE, _SOLVED)
+    """By the gain where there is one, as agreement also rises when every reply becomes the same."""
+    name = "gain" if all("gain" in each for each in history) else "student"
+    return len(history) > 1 and history[-1][name] >= min(history[0][name] + _NOTABLE, _SOLVED)
 
 
 def _means(steps: list[dict[str, float]]) -> dict[str, float]:

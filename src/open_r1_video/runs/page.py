@@ -11,13 +11,24 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from open_r1_video.runs import charts
 from open_r1_video.runs.long_log import Record
 from open_r1_video.runs.reading import Run
+from open_r1_video.scores.measures import MEASURES
+from open_r1_video.scores.verdict import PREFIX, verdict_of
+
+
+def _with_control(measure: str) -> dict[str, str]:
+    sides = {"": "student", "teacher_": "teacher", "swapped_": "swapped video"}
+    return {f"eval_{prefix}{measure}": label for prefix, label in sides.items()}
+
 
 _LINE_POINTS, _LINE_POINTS_OF_ALL_RUNS = 300, 900
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333")  # safe for the colour-blind
 # A title, whether the values are rates, and a label for each metric.
 _CHARTS = (
-    ("Held-out accuracy", True, {"eval_accuracy": "student", "eval_teacher_accuracy": "teacher"}),
-    ("Agreement with the starting teacher", True, {"eval_agreement": "student", "eval_teacher_agreement": "teacher"}),
+    ("Gain over a swapped video", False, {f"eval_{name}_gain": title for name, title in MEASURES.items()}),
+    ("Held-out accuracy", True, _with_control("accuracy")),
+    ("Held-out ROUGE-L", True, _with_control("rouge_l")),
+    ("Agreement with the starting teacher", True, _with_control("agreement")),
+    ("Likelihood gain, in nats a token", False, {"eval_likelihood_gain": ""}),
     ("Held-out imitation loss", False, {"eval_imitation_loss": ""}),
     ("Rollout accuracy", True, {"rollout_accuracy": ""}),
     ("Waypoint error, in metres", False, {"eval_ade": "model", "eval_ade_constant_velocity": "constant velocity"}),
@@ -73,6 +84,7 @@ def render(
     overview = {
         "folders_digest": folders_digest,
         "runs": list(zip(runs, colours, strict=True)),
+        "verdicts": [(run, *found) for run in runs if (found := _last_verdict(run))],
         "facts": _facts(runs),
         "charts": list(_charts(runs, colours)) if runs else [],
         "evaluations": evaluations or Section(),
@@ -93,6 +105,12 @@ def render(
     return page.generate(overview, shown=shown, steps_of=lambda run: _steps(run, shown[run.name]))
 
 
+def _last_verdict(run: Run) -> tuple[object, object] | None:
+    """And its step."""
+    line = next((line for line in reversed(run.metrics) if "eval_rows" in line), {})
+    return (verdict, line.get("step")) if (verdict := verdict_of(line)) else None
+
+
 def _facts(runs: Sequence[Run]) -> dict[str, list[str]]:
     """The outcome, the main settings, and any others in which the runs differ."""
 
@@ -107,10 +125,17 @@ def _facts(runs: Sequence[Run]) -> dict[str, list[str]]:
         return text
 
     facts = {
+        f"Gain in {title} over a swapped video": [change(run, f"eval_{name}_gain") for run in runs]
+        for name, title in MEASURES.items()
+        if any(run.series(f"eval_{name}_gain") for run in runs)
+    }
+    facts |= {
         "Steps logged": [str(run.metrics[-1].get("step", 0) if run.metrics else 0) for run in runs],
         "Student's held-out accuracy": [change(run, "eval_accuracy") for run in runs],
         "Teacher's held-out accuracy": [change(run, "eval_teacher_accuracy") for run in runs],
     }
+    if any(run.series("eval_rouge_l") for run in runs):
+        facts["Student's held-out ROUGE-L"] = [change(run, "eval_rouge_l") for run in runs]
     if any(run.series("eval_agreement") for run in runs):
         facts["Student's agreement with the starting teacher"] = [change(run, "eval_agreement") for run in runs]
     for prefix, caveat in _NOT_HELD_OUT.items():
@@ -145,6 +170,7 @@ def _other_charts(runs: Sequence[Run]) -> list[tuple[str, bool, dict[str, str]]]
     """One for each metric that has no chart yet, such as an extension's. A mixture's many sources are left out."""
     charted = {"step", "epoch", *(metric for _, _, metrics in _CHARTS for metric in metrics)}
     logged = {name for run in runs for line in run.metrics for name in line if "sources/" not in name}
+    logged = {name for name in logged if PREFIX not in name}  # the verdict has those
 
     def title(name: str) -> str:
         caveats = [caveat for prefix, caveat in _NOT_HELD_OUT.items() if name.startswith(prefix)]

@@ -10,6 +10,7 @@ from open_r1_video.losses.terms import Metrics
 from open_r1_video.models.prompts import Prompt, PromptEncoder
 from open_r1_video.runs.page import added_text
 from open_r1_video.runs.step_log import RowResult
+from open_r1_video.tasks.text import ROUGE_L
 
 TOP_TOKENS = 3  # of the teacher's, at each position of a logged rollout
 VIEW_COUNTS = ("rows_without_evidence", "evidence_clamped", "evidence_unused", "views_shrunk")
@@ -40,9 +41,10 @@ def _measure(rollout: Rollout, metrics: Metrics, encode: PromptEncoder, leak_phr
         "thinking_length": thought,
         "prompt_length": len(example.student.ids),
         "truncated_rate": reply.truncated,
-        **({} if reply.score is None else {"rollout_accuracy": reply.score}),
-        **{f"rollout_{name}": value for name, value in reply.metrics.items()},
     }
+    if rollout.teacher_states is None:  # a reply that the teacher wrote says nothing of the student
+        accuracy = {} if reply.score is None or ROUGE_L in reply.metrics else {"accuracy": reply.score}
+        result.row_values |= {f"rollout_{name}": value for name, value in {**accuracy, **reply.metrics}.items()}
     per_token = {name: values for name, values in metrics.items() if values.ndim == 1 and name != "log_prob"}
     if (divergence := metrics.get("js_divergence")) is not None:
         per_token.update(thinking_divergence=divergence[:thought], answer_divergence=divergence[thought:])
@@ -71,6 +73,7 @@ def _describe(rollout: Rollout, metrics: Metrics, encode: PromptEncoder) -> dict
         "completion_ids": rollout.completion,
         "frames": thumbnails(example.student.visuals, example.pixels),
         "view": describe_shown(shown_in(example.student.visuals)),
+        **({} if rollout.teacher_states is None else {"from_teacher": True}),
     }
     if "js_divergence" not in metrics:
         return line

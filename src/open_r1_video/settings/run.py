@@ -60,13 +60,22 @@ class RowSettings(Settings):
 
 @dataclass
 class SamplingSettings(Settings):
-    temperature: float = setting(1.0, "Rollouts come from the model's raw distribution at this temperature.")
+    temperature: float = setting(1.0, "Rollouts come from the model's raw distribution at this; 0 is greedy.")
     num_generations: int = setting(1, "Rollouts for each row. Batch sizes count rows.")
     rollout_batch_size: int | None = setting(None, "Replies that a device samples together; by default all that fit.")
 
     def check(self) -> None:
-        require_positive(self, "temperature")
+        require_at_least(self, 0, "temperature")
         require_at_least(self, 1, "num_generations", "rollout_batch_size")
+        if not self.temperature and self.num_generations > 1:
+            raise UserError(
+                "--temperature 0 makes a row's rollouts all the same: it is for SDPO, with --num_generations 1"
+            )
+
+    @property
+    def loss_temperature(self) -> float:
+        """The loss is taken on the distribution that was sampled, or for greedy rollouts on the raw one."""
+        return self.temperature or 1.0
 
 
 @dataclass

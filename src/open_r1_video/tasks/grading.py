@@ -30,12 +30,15 @@ def grade_reply(response: str, problem: Problem, *, thinking: bool = False) -> G
         task = task_of(single)
         own = task.grade(reply, single)
         grades.append(own._replace(task=own.task or task.name, is_right=task.is_right(own.score)))
-    return max(grades, key=lambda each: (each.score, each.prediction is not None))
+    best = max(grades, key=lambda each: (each.score, each.prediction is not None))
+    if any(each.task == ROUGE_L for each in grades):
+        return best._replace(task=ROUGE_L, metrics={ROUGE_L: best.score})
+    return best
 
 
 def rests_on_rouge_l(problem: Problem) -> bool:
     """Whether ROUGE-L scores any reply but the answer itself."""
-    return isinstance(task := task_of(problem), Text) and task.gives_partial_scores(problem)
+    return grade_reply("", problem).task == ROUGE_L
 
 
 def grade(
@@ -69,8 +72,8 @@ def caveats(summary: Mapping[str, object], rows: int) -> list[str]:
     said = []
     if count := summary.get("rouge_l_rows"):
         said.append(
-            f"{count} of {rows} scores rest on ROUGE-L, which counts shared words and not meaning. "
-            "--judge_api_base has a model judge them."
+            f"{count} of {rows} answers are sentences, and count in rouge_l and not in accuracy. ROUGE-L counts "
+            "shared words and not meaning; --judge_api_base has a model judge them."
         )
     if count := summary.get("judge_failures"):
         said.append(f"The judge gave no verdict on {count} of {rows} replies, so the score is partial.")

@@ -18,6 +18,11 @@ class Text(Task):
         return True
 
     def grade(self, reply: str, problem: Problem) -> Grade:
+        grade = self._grade(reply, problem)
+        # Whatever the reply, or an accuracy would be left with this row's perfect replies alone.
+        return grade._replace(task=ROUGE_L) if self.gives_partial_scores(problem) else grade
+
+    def _grade(self, reply: str, problem: Problem) -> Grade:
         answer, is_free_form = final_answer(reply), problem.problem_type == "free-form"
         announced = LEAD_IN.split(stated_answer(reply))[-1]
         if not (prediction := normalize(answer if is_free_form else announced)):
@@ -29,7 +34,7 @@ class Text(Task):
         if not self.gives_partial_scores(problem):  # a short answer, after which a model may ramble on
             first = _FIRST_STATEMENT.split(announced.strip(), maxsplit=1)[0]
             return Grade(normalize(first), 1) if truth and essential_tokens(first) == truth else Grade(prediction, 0)
-        return Grade(prediction, rouge_l(tokens(prediction), tokens(problem.answer)), task=ROUGE_L)
+        return Grade(prediction, rouge_l(tokens(prediction), tokens(problem.answer)))
 
     def gives_partial_scores(self, problem: Problem) -> bool:
         """A short answer or a formula with one word or sign wrong is wrong, however much of it is right."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from open_r1_video.data.messages import append_to_last_turn, media_in
+from open_r1_video.data.messages import Media, append_to_last_turn, media_in
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import RowError, UserError
 from open_r1_video.generation.rollout import Rollout
@@ -15,7 +15,7 @@ from open_r1_video.models.view import Viewer
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.prompts import PromptConfig
 from open_r1_video.teacher.context import TeacherContext
-from open_r1_video.teacher.sections import row_sections
+from open_r1_video.teacher.sections import render_annotations, row_sections
 from open_r1_video.teacher.view import lost_its_advantage, teachers_turns, with_shared_visuals
 from open_r1_video.teacher.view_checks import check_view
 
@@ -47,6 +47,9 @@ class TeacherExampleBuilder(ExampleBuilder):
     def check_rows(self, samples: Sequence[Sample]) -> list[str]:
         view = next((sample.view for sample in samples if sample.view), None)
         return check_view(view, samples, self.viewer) if view else []
+
+    def context_of(self, sample: Sample) -> list[str | Media]:
+        return render_annotations(sample)
 
     def shows_more(self, sample: Sample) -> bool:
         """Whether the teacher's inputs differ from the student's, before any rollout. No frame is decoded."""

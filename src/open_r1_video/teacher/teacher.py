@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from open_r1_video.engine.periodic_copy import PeriodicCopy
@@ -23,7 +24,7 @@ class Teacher:
         self.step, self.builder, self.objective = step, builder, settings.group(Objective)
         self.is_live = settings.teacher == "live"
         self.skip_tokens, self.renewal_steps = settings.distillation_skip_tokens, settings.teacher_renewal_steps
-        self.temperature = step.args.temperature * settings.teacher_temperature
+        self.temperature = step.args.loss_temperature * settings.teacher_temperature
         self._view_warnings = ViewWarnings()
         if family := external_family(builder.family, settings.teacher_model_path):
             step.weights.add_model(TEACHER, str(settings.teacher_model_path), family)
@@ -48,13 +49,21 @@ class Teacher:
         with self.step.timed(TEACHER):
             return [
                 replace(rollout, example=self.builder.add_hindsight(rollout, group))
+                if rollout.teacher_states is None
+                else rollout
                 for group in by_row(rollouts)
                 for rollout in group
             ]
 
     def score(self, rollouts: Sequence[Rollout], cache: KeyValueCache) -> Scores:
         """Its distribution at each of the student's tokens, after its own prompt."""
-        return self.step.score(rollouts, TEACHER, with_context=True, cache=cache)
+        unscored = [rollout for rollout in rollouts if rollout.teacher_states is None]
+        if len(unscored) == len(rollouts):
+            return self.step.score(rollouts, TEACHER, with_context=True, cache=cache)
+        lengths, device = [len(rollout.completion) for rollout in unscored], self.step.args.device
+        new = iter(self.step.score(unscored, TEACHER, True, cache).hidden.split(lengths) if unscored else ())
+        states = [next(new) if each.teacher_states is None else each.teacher_states.to(device) for each in rollouts]
+        return Scores(torch.cat(states), self.step.weights.output_layer(TEACHER))
 
     def divergence(self, rollouts: Sequence[Rollout], scores: Scores, weight: Tensor | float = 1.0) -> DivergenceTerm:
         top_tokens = TOP_TOKENS if any(rollout.logged for rollout in rollouts) else 0

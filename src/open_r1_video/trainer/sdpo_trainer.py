@@ -15,7 +15,7 @@ from open_r1_video.engine.reuse import SampleAhead
 from open_r1_video.engine.run_data import GivenRows, eval_data, run_data
 from open_r1_video.engine.step import Step
 from open_r1_video.engine.trainer import Prepared, VideoTrainer
-from open_r1_video.errors import require_one_of
+from open_r1_video.errors import UserError, require_one_of
 from open_r1_video.generation.rollout import Rollout
 from open_r1_video.losses.chunked import Loss
 from open_r1_video.losses.terms import Scores
@@ -33,6 +33,7 @@ from open_r1_video.teacher.context import TeacherContext
 from open_r1_video.teacher.evaluation import TeacherEvaluation
 from open_r1_video.teacher.external import external_family
 from open_r1_video.teacher.prompts import TeacherExampleBuilder
+from open_r1_video.teacher.replies import TeacherReplies
 from open_r1_video.teacher.teacher import Teacher
 
 
@@ -44,10 +45,24 @@ class SDPOConfig(DistillationSettings, RunConfig):
     other_flags: ClassVar[type] = SelfEvalFlags
 
     loss_reduction: str = setting("token", "The loss is a mean over a step's tokens, or with sequence its completions.")
+    lmbda: float = setting(1.0, "The share of rows that the student answers. The rest get the teacher's greedy reply.")
 
     def check(self) -> None:
+        if not 0 <= self.lmbda <= 1:
+            raise UserError(f"--lmbda must be between 0 and 1, not {self.lmbda}")
+        if self.lmbda < 1 and self.steps_per_generation > 1:
+            raise UserError("--steps_per_generation needs --lmbda 1")
+        if (self.lmbda < 1 or not self.temperature) and (flag := self.needs_sampled_tokens):
+            raise UserError(f"{flag} needs tokens that the student sampled: --lmbda 1, and a --temperature above 0")
         require_one_of(self, "loss_reduction", ("token", "sequence"))
         self.require_tokens_to_distill(self.max_completion_length)
+
+    @property
+    def needs_sampled_tokens(self) -> str:
+        """The setting, if any, that is unbiased only for tokens drawn from the student's distribution."""
+        if self.divergence_method not in ("full", "top_k"):
+            return f"--divergence_method {self.divergence_method}"
+        return "--vllm_importance_sampling_correction" if self.vllm_importance_sampling_correction else ""
 
     @property
     def workload(self) -> Workload:
@@ -72,10 +87,14 @@ class SDPOTrainer(VideoTrainer[SDPOConfig, MicroBatch]):
 
     def prepare_step(self, examples: list[Example], micro_batches: int) -> Prepared[MicroBatch]:
         self.teacher.renew_if_due(self.state.global_step)
+        students, teachers = self.teacher_replies.divide(examples, self.state.global_step)
         # The student answers from its own prompt. A live teacher shares its weights, and so can reuse its cache.
-        rollouts, cache = self.sampler.sample(examples, self.state.global_step, keep_cache=self.teacher.is_live)
-        # The teacher reads those same tokens, after a prompt that shows it more.
-        rollouts = self.teacher.add_hindsight(rollouts)
+        rollouts, cache = self.sampler.sample(students, self.state.global_step, keep_cache=self.teacher.is_live)
+        # With --lmbda below 1, the teacher answers the other rows. A frozen one does so once for all epochs.
+        keep = self.args.teacher == "frozen" and self.state.num_train_epochs > 1
+        written = self.teacher_replies.rollouts(teachers, keep)
+        # The teacher reads the student's tokens, after a prompt that shows it more.
+        rollouts = self.teacher.add_hindsight(rollouts + written)
         batches = [
             MicroBatch(part, self.teacher.score(part, cache)) for part in self.step.split(rollouts, micro_batches)
         ]
@@ -96,6 +115,7 @@ class SDPOTrainer(VideoTrainer[SDPOConfig, MicroBatch]):
 
     def setup(self) -> None:
         self.teacher = Teacher(self.step, self.builder, self.args.group(DistillationSettings))
+        self.teacher_replies = TeacherReplies(self.step, self.args.lmbda)
         self.teacher_evaluation = TeacherEvaluation(self, self.teacher)
         self.sampler: Step | SampleAhead = self.step
         if self.args.steps_per_generation > 1:

@@ -69,6 +69,10 @@ def _plain_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip("\ufeff \t\u00a0").lower())
 
 
+def is_known_field(name: str) -> bool:
+    return plain_name(name) in _KNOWN or bool(OPTION_COLUMN.fullmatch(plain_name(name)))
+
+
 def parse_field_map(given: str | Sequence[str] | Mapping[str, str] | None) -> dict[str, str]:
     """Their name to ours, from `question=query,video=clip`, a list of such pairs, JSON text or a dict."""
     if not isinstance(given, Mapping):

@@ -133,3 +133,7 @@ def _only_existing(paths: list[str]) -> str:
     if len(found) > 1:
         raise RowError(f"it may mean {found[0]} or {found[1]}; give its file one folder, as --eval_video_base_dir does")
     return (found or paths)[0]
+
+
+def without_extension(path: str) -> str:
+    return os.path.splitext(path)[0] if is_video(path) or is_picture(path) else path

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from open_r1_video.evaluation.benchmarks.entry import Benchmark
-from open_r1_video.evaluation.records import Json, Record, Records, by_row
+from open_r1_video.scores.records import Json, Record, Records, by_row
 from open_r1_video.tasks.grading import summarize
 
 

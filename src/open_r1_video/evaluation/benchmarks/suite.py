@@ -18,7 +18,7 @@ from open_r1_video.evaluation.comparison import compare, read_scores
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.folder import PREDICTIONS_FILE, keep_result, make_folder
 from open_r1_video.evaluation.ranks import rank_zero_first
-from open_r1_video.evaluation.records import Json
+from open_r1_video.scores.records import Json
 from open_r1_video.settings.fields import listed
 from open_r1_video.settings.secrets import without_secrets
 

@@ -14,8 +14,11 @@ _FLAGS = ("truncated", "forced", "prompt_opened_thought", "trained", "missing")
 _TEXTS = ("response", "answer", "prediction", "question", "source", "category", "file", "task", "judge_error")
 _TYPES = {"metrics": dict, "groups": dict, "shown": list, "prompt_tokens": int, "video": str | list | tuple}
 _TYPES |= dict.fromkeys(("media", "video_group", "force_error"), str)
+_MORE_TEXTS = ("teacher_answer", "swapped_with", "swapped_response")
+_SCORES = ("score", "agreement", "swapped_score", "swapped_agreement")
+_TYPES |= dict.fromkeys((*_SCORES[1:], "seconds"), int | float)
 _LEFT_OUT_IF_EMPTY = ("groups", "trained", "missing", "force_error", "judge_error")
-_LEFT_OUT_IF_NONE = ("repeat", "shown", "prompt_tokens")
+_LEFT_OUT_IF_NONE = ("repeat", "shown", "prompt_tokens", "seconds", *_MORE_TEXTS, *_SCORES[1:])
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,25 @@ class Record:
     prompt_opened_thought: bool | None = None  # None in another tool's line
     prompt_tokens: int | None = None
     shown: Sequence[Shown] | None = None
+    seconds: float | None = None  # since the reply before it, where that was measured
     # The grade.
     prediction: str | None = None
     score: float | None = None  # None without an answer, or without the judge's verdict
     task: str = ""
     metrics: Mapping[str, float] = field(default_factory=dict)
     judge_error: str = ""
+    teacher_answer: str | None = None  # what the teacher's reply committed to
+    agreement: float | None = None  # the score with that as the answer
+    # The control: the same question about another row's video.
+    swapped_with: str | None = None  # that row's key
+    swapped_response: str | None = None
+    swapped_score: float | None = None
+    swapped_agreement: float | None = None
 
     @classmethod
     def parse(cls, line: Mapping[str, Any]) -> "Record":
         """From a line with a checked `id`, `repeat` and `score`. Its other values may have been through a CSV file."""
-        found: Json = {name: str(line[name]) for name in _TEXTS if line.get(name) is not None}
+        found: Json = {name: str(line[name]) for name in (*_TEXTS, *_MORE_TEXTS) if line.get(name) is not None}
         found |= without_secrets(
             {name: line[name] for name, kind in _TYPES.items() if isinstance(line.get(name), kind)}
         )
@@ -71,12 +82,16 @@ class Record:
     def reply(self) -> Json:
         """What the model gave and was shown, whatever row it is paired with and however it is graded."""
         names = ("repeat", "response", "missing", "truncated", "forced", "force_error", "prompt_opened_thought")
-        return {name: getattr(self, name) for name in (*names, "prompt_tokens", "shown")}
+        return {name: getattr(self, name) for name in (*names, "prompt_tokens", "shown", "seconds")}
 
     @property
     def key(self) -> str:
         """A CSV file does not tell the id 7 from "7"."""
         return str(self.id)
+
+    @property
+    def opens_thought(self) -> bool:
+        return bool(self.prompt_opened_thought)
 
     @property
     def is_ours(self) -> bool:
@@ -86,12 +101,12 @@ class Record:
 Records = Sequence[Record]
 
 
+def predictions_file(condition: str) -> str:
+    return "predictions.jsonl" if condition == "student" else f"predictions_{condition}.jsonl"
+
+
 def scored(records: Iterable[Record]) -> list[Record]:
     return [record for record in records if record.score is not None]
-
-
-def mean_score(records: Iterable[Record]) -> float:
-    return fmean(record.score for record in records if record.score is not None)
 
 
 def grouped(records: Iterable[Record], by: Callable[[Record], object]) -> dict[str, list[Record]]:
@@ -104,8 +119,11 @@ def grouped(records: Iterable[Record], by: Callable[[Record], object]) -> dict[s
 
 
 def by_row(records: Iterable[Record]) -> list[Record]:
-    """Each row's first reply, with the mean score of its repeats. They are no new rows, and narrow no interval."""
-    return [
-        replace(replies[0], score=mean_score(replies)) if len(replies) > 1 and scored(replies) else replies[0]
-        for replies in grouped(records, lambda record: record.key).values()
-    ]
+    """Each row's first reply, with the mean scores of its repeats. They are no new rows, and narrow no interval."""
+
+    def means(replies: Records) -> Json:
+        known = {name: [value for each in replies if (value := getattr(each, name)) is not None] for name in _SCORES}
+        return {name: fmean(values) for name, values in known.items() if values}
+
+    rows = grouped(records, lambda record: record.key).values()
+    return [replace(replies[0], **means(replies)) if len(replies) > 1 else replies[0] for replies in rows]

@@ -6,7 +6,9 @@ from collections.abc import Callable, Hashable, Sequence
 from statistics import NormalDist, fmean
 from typing import TypedDict
 
-from open_r1_video.evaluation.records import Record, Records, by_row, grouped, scored
+from open_r1_video.scores.records import Record, Records, by_row, grouped, scored
+
+Change = tuple[Sequence[Record], float]  # a row's records, which say what footage it is about, and by how much
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -44,22 +46,28 @@ def accuracy_by(records: Records, by: Callable[[Record], object]) -> dict[str, A
 
 
 def difference(pairs: Sequence[tuple[Record, Record]]) -> Difference | None:
-    """The second of each pair less the first, over the rows that both scored. None if there is no such row.
+    """The second of each pair less the first, over the rows that both scored. None if there is no such row."""
+    return mean_change(
+        [((old, new), new.score - old.score) for old, new in pairs if old.score is not None and new.score is not None]
+    )
 
-    The interval is Agresti and Min's: half a row is added to each of the four outcomes, so that it does not
-    shrink to a point where two runs happen to agree on every row.
+
+def mean_change(paired: Sequence[Change]) -> Difference | None:
+    """The interval is Agresti and Min's.
+
+    Half a row is added to each of the four outcomes, so that it does not shrink to a point where nothing changed.
     """
-    pairs = [(old, new) for old, new in pairs if old.score is not None and new.score is not None]
-    if not pairs:
+    if not paired:
         return None
-    changes, clusters = [(new.score or 0) - (old.score or 0) for old, new in pairs], joint_clusters(pairs)
+    changes, clusters = [change for _, change in paired], joint_clusters([records for records, _ in paired])
+    limit = max(1.0, *map(abs, changes))  # a gain lies between -1 and 1, so its change may reach 2
     rows, mean, square = _effective_rows(changes, clusters), fmean(changes), fmean(each**2 for each in changes)
     count = rows + 2
     centre = mean * rows / count
     reach = _Z * math.sqrt(((square * rows + 1) / count - centre**2) / count)
     return {
         "difference": mean,
-        "interval": [max(min(centre - reach, mean), -1), min(max(centre + reach, mean), 1)],
+        "interval": [max(min(centre - reach, mean), -limit), min(max(centre + reach, mean), limit)],
         "rows": len(changes),
         "videos": len(set(clusters)),
         "better": sum(change > 0 for change in changes),
