@@ -85,8 +85,7 @@ def test_rows_without_answers_give_agreement_and_no_accuracy(evaluating, tmp_pat
     lines = read_lines(tmp_path / "out/predictions_teacher.jsonl")
     assert [(line["prediction"], line["score"]) for line in lines] == [("B", None), ("A", None)]
     assert "Another answer: 1" in report.main([str(tmp_path / "out")]).read_text()
-    with pytest.raises(UserError, match="have no answers"):
-        evaluate.main(["--compare", str(tmp_path / "out"), str(tmp_path / "out")])
+    assert evaluate.main(["--compare", str(tmp_path / "out"), str(tmp_path / "out")])["without_answers"]["changed"] == 0
 
     mixed = evaluating([*rows, row("c")], "mixed", teacher_gap=True, teacher_video="evidence", include_answer=False)
     teacher = mixed["teacher_gap"]["teacher"]

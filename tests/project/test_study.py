@@ -1,16 +1,18 @@
 """The studies' tasks, shortcuts and rules are fair, and each study runs from end to end at a tiny size."""
 
+import itertools
 import json
 import shutil
 from types import SimpleNamespace
 
 import numpy as np
+import photo_study
 import pytest
 import study
 import torch
 import view_study
 from PIL import Image
-from study_tasks import ball_order, brief_ball, small_model
+from study_tasks import ball_order, brief_ball, photos, small_model
 from support.clips import r2_row, write_rows
 from support.runs import flags, metrics
 from support.tiny import SMOL
@@ -160,3 +162,50 @@ def test_sft_learns_from_the_replies_of_the_teacher_with_the_view(tiny, tmp_path
     assert list(replies) == ["train-0", "train-1"]
     results = json.loads((tmp_path / "results.json").read_text())
     assert [list(method["runs"][0]["probes"]) for method in results["methods"].values()] == [["Reading"]] * 2
+
+
+@pytest.mark.parametrize(
+    ("reply", "things", "score"),
+    [
+        ("Two Cups.", ["cup"], 1),
+        ("A cupboard", ["cup"], 0),
+        ("lamp crab cup", ["cup"], 0),
+        ("a crab, a crab, a bird, a cup", ["crab", "lamp", "cup"], 2 / 3),
+        ("a cup, a crab", ["crab", "cup"], 1 / 2),
+        ("a cup", None, None),
+    ],
+)
+def test_a_reply_must_name_what_was_shown_in_order_and_gains_nothing_by_naming_more(reply, things, score):
+    assert photos.score(reply, {"things": things, "kinds": ["crab", "cup", "lamp"]}) == score
+
+
+@pytest.fixture
+def photographs(tmp_path):
+    lines = ["image,label,split"]
+    for at, (label, split) in enumerate(itertools.product(("cat", "dog", "cup", "bus"), photos.SPLITS)):
+        Image.fromarray(np.random.default_rng(at).integers(0, 256, (96, 96, 3), np.uint8)).save(tmp_path / f"{at}.png")
+        lines.append(f"{at}.png,{label},{split}")
+    (tmp_path / "labels.csv").write_text("\n".join(lines))
+    return tmp_path
+
+
+def test_clips_keep_to_their_splits_pictures_and_no_training_row_has_a_label(photographs):
+    pictures = photos.read_pictures(photographs)
+    files = photos.write_clips(photographs / "clips", pictures, "What?")
+    for split, file in files.items():
+        labels = dict(pictures.get(split, pictures["test"]))
+        for row in read_lines(file):
+            assert row.get("things") == (None if split == "train" else [labels[path] for path in row["video"]])
+            assert set(row["video"]) <= labels.keys()
+    assert {name for row in read_lines(files["train"]) for name in row} == {"id", "video", "question"}
+
+
+@pytest.mark.exhaustive
+def test_the_study_on_photographs_compares_each_method_with_sft(tiny, photographs):
+    plan = flags(work=photographs / "work", seeds=1, replies=4, seconds=0.5, max_rates=1, jobs=1, tasks="closed")
+    trainers = flags(model_name_or_path=tiny("smol"), bf16=False, min_pixels=64, max_pixels=32**2)
+    photo_study.main([str(photographs), *plan, *trainers, "--methods", "sharp", "replies"])
+    [results] = json.loads((photographs / "work/results.json").read_text()).values()
+    assert [method["margin"] and method["margin"]["rows"] for method in results["methods"].values()] == [4, None]
+    assert results["methods"]["sharp"]["runs"][0]["swapped"] is not None
+    assert metrics(photographs / "work/closed/sharp-seed1")[-1]["step"] < 100  # the clock ended it

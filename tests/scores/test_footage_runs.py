@@ -86,8 +86,8 @@ def test_a_run_that_learns_the_phrasing_alone_says_so_everywhere(tiny, tmp_path,
     assert card.index("| agreement_gain | 0.0% | 0.0% |") < card.index("| agreement |")
     assert "rouge_l_rows" not in card
     assert page.index("It learnt no more than the phrasing.") < page.index("Gain in agreement") < page.index("<svg")
-    assert page.count(phrase("person")) == 2 * 32  # with its own picture, and with the swapped one
-    assert page.count(phrase("owl")) == 4
+    assert [page.count(f'class="{kind}">{phrase("person")}') for kind in ("reply", "swapped")] == [32, 32]
+    assert page.count(f'class="reply">{phrase("owl")}') == 4  # the teacher's
 
 
 @pytest.mark.slow

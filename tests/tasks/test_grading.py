@@ -259,9 +259,9 @@ def test_a_score_that_rests_on_rouge_l_is_told():
     grades = [grade_reply(f"The flower slowly {verb} its petals", problem) for verb in ("closes", "opens")]
     assert [each.score for each in grades] == [pytest.approx(5 / 6), 1]
     summary = summarize(each.fields() for each in grades)
-    assert summary == {"rouge_l_rows": 1}
-    assert caveats(summary, 2)[0].startswith("1 of 2 scores rest on ROUGE-L")
-    assert caveats(summarize([grades[1].fields()]), 1) == []
+    assert summary == {"rouge_l_rows": 2, "rouge_l": pytest.approx(11 / 12)}
+    assert caveats(summary, 3)[0].startswith("2 of 3 answers are sentences")
+    assert caveats(summarize([grade_reply("opens", Problem("opens")).fields()]), 1) == []
 
 
 def spelled(number):

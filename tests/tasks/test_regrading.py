@@ -90,8 +90,9 @@ def test_the_summary_has_groundings_metrics(tmp_path, capsys):
 
 def test_the_summary_says_when_a_score_rests_on_rouge_l(tmp_path, capsys):
     rows = [CHOICE, {"video": "a.mp4", "question": "What happens?", "answer": "The flower opens its petals"}]
-    assert run(tmp_path, rows, ["B", "The flower closes its petals"])[0]["rouge_l_rows"] == 1
-    assert "1 of 2 scores rest on ROUGE-L" in capsys.readouterr().err
+    summary = run(tmp_path, rows, ["B", "The flower closes its petals"])[0]
+    assert [summary[name] for name in ("accuracy", "rows", "rouge_l", "rouge_l_rows")] == [1, 1, 0.8, 1]
+    assert "1 of 2 answers are sentences" in capsys.readouterr().err
 
 
 def score_file(folder, body, arguments="completion, row"):

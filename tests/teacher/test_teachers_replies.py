@@ -73,7 +73,8 @@ def test_greedy_rollouts_are_the_likeliest_and_the_loss_is_on_the_raw_distributi
     with torch.no_grad():
         sides = zip(inputs_of(trainer, "student"), inputs_of(trainer, "teacher"), rollouts(tmp_path), strict=True)
         for student, teacher, line in sides:
-            assert line["completion_ids"] == (ids := greedy(model, student, 5))
+            ids = greedy(model, student, 5)
+            assert line["completion_ids"] == ids
             both = (three_pass.completion_log_probs(model, inputs, ids) for inputs in (student, teacher))
             divergences.append(three_pass.js_divergence(*both))
     assert metrics(tmp_path)[0]["loss"] == pytest.approx(torch.cat(divergences).mean().item(), abs=1e-5)

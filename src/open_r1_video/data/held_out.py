@@ -11,7 +11,7 @@ from open_r1_video.errors import UserError
 # For `--eval_ratio auto`.
 AUTO_RATIO = 0.05
 AUTO_ROWS = 256  # that are evaluated, at most
-_AUTO_MINIMUM = 5  # videos, unless that is more than one in `AUTO_FEWEST`
+_AUTO_MINIMUM = 50  # videos, so that a verdict is possible, unless that is more than one in `AUTO_FEWEST`
 AUTO_FEWEST = 5  # videos of a source, or driving episodes; fewer are too few to split
 
 
