@@ -67,7 +67,8 @@ def encode_frames_once() -> None:
     def encode(self: SmolVLM, model: Any, visuals: Sequence[Visual], pixels: Pixels) -> list[torch.Tensor]:
         features = []
         for visual in visuals:
-            stills = {Visual(replace(visual.media, kind="image"), visual.size): each[None] for each in pixels[visual]}
+            image = replace(visual.media, kind="image")
+            stills = {Visual(image, visual.size, (at,)): frame[None] for at, frame in enumerate(pixels[visual])}
             found = self.feature_cache.features(
                 model, stills, lambda new, own=stills: {each: plain(self, model, [each], own)[0] for each in new}
             )

@@ -200,6 +200,17 @@ def test_clips_keep_to_their_splits_pictures_and_no_training_row_has_a_label(pho
     assert {name for row in read_lines(files["train"]) for name in row} == {"id", "video", "question"}
 
 
+def test_frames_that_are_encoded_once_give_the_clips_features(tiny, photographs, monkeypatch):
+    family, model = load_family(tiny("smol")), load_model(tiny("smol"), torch.float32, "sdpa")
+    clip = Visual(Media("video", tuple(str(photographs / f"{at}.png") for at in range(3))), (64, 64), (0, 1, 2))
+    pixels = MediaReader().pixels([clip])
+    plain = family.encode(model, [clip], pixels)
+    monkeypatch.setattr(SmolVLM, "encode", SmolVLM.encode)  # so that it is put back
+    family.cache_features(str(photographs / "features"), 1e9)
+    photos.encode_frames_once()
+    torch.testing.assert_close(family.encode(model, [clip], pixels), plain, atol=1e-5, rtol=1e-4)
+
+
 @pytest.mark.exhaustive
 def test_the_study_on_photographs_compares_each_method_with_sft(tiny, photographs):
     plan = flags(work=photographs / "work", seeds=1, replies=4, seconds=0.5, max_rates=1, jobs=1, tasks="closed")
