@@ -1,4 +1,4 @@
-"""Bias and noise of each estimator of the JSD, on a real model's distributions, for docs/divergences.md.
+"""Bias and noise of each estimator of the JSD, on a real model's distributions, for docs/results.md.
 
 The student answers generated video questions, and the teacher scores the same tokens with the rows' context.
 Means and deviations are over every token that could have been drawn, so they carry no sampling error.

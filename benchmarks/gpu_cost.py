@@ -1,7 +1,10 @@
 """Count the kernels that a GPU would launch and the bytes that it would move, without a GPU.
 
 The project's own sampler, passes and loss run on meta tensors, at a published model's shapes in bf16. Kernels and bytes
-are counts. Times are predictions for an H100. docs/speed.md says how each kind of kernel is counted.
+are counts. Times are predictions for an H100. docs/results.md has the counts.
+
+A torch operator is one launch, and moves each input and output once. So does a library's call, though cuBLAS may split
+it. Compiled and Triton kernels count each load and store in their code. The GPU's caches are ignored.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The same self-distillation steps through this project, the plain three-pass way and ms-swift, in turn.
 
-Results are kept in --work, so a run that was cut off goes on. docs/speed.md gives the method.
+Results are kept in --work, so a run that was cut off goes on. docs/results.md gives the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
 With no flags it makes a task and runs on a CPU. With --train, --validation and --test it takes your rows and model,
 and the search for a learning rate starts at 4e-6 in place of 1e-3. Other flags go to the trainers. Runs are kept in
---work, so a study that was cut off goes on. See docs/study.md.
+--work, so a study that was cut off goes on. See docs/results.md.
 """
 
 from collections.abc import Mapping, Sequence

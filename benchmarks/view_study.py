@@ -1,6 +1,6 @@
 """A teacher with a better view against SFT, a teacher told the answer, and GRPO, on pretrained SmolVLM2 and a CPU.
 
-Other flags go to the trainers. Runs are kept in --work, so a study that was cut off goes on. See docs/study.md.
+Other flags go to the trainers. Runs are kept in --work, so a study that was cut off goes on. See docs/results.md.
 """
 
 from collections.abc import Sequence

@@ -2,7 +2,7 @@
 # Make .venv from requirements.txt and install this package in it. --drive adds the driving demo's simulator, and
 # --dev that and the test tools. --vllm adds vLLM, with the versions of torch and transformers that it needs.
 # It does nothing when the requirements have not changed. PYTHON chooses the interpreter.
-# WHEELS names a folder of wheels to install from, with no network; docs/clusters.md says how to fill it.
+# WHEELS names a folder of wheels to install from, with no network; docs/running.md says how to fill it.
 # TORCH_INDEX gets torch from another index: a URL, or the name of one of PyTorch's builds, such as cu126 or cpu.
 # The default build needs NVIDIA's driver 580. Later runs without the variable keep the build that is installed.
 set -euo pipefail

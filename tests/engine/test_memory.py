@@ -1,4 +1,4 @@
-"""What the rollout copy holds and gives up, and the dry run's estimate of a GPU's memory."""
+"""What the replica holds and gives up, and the dry run's estimate of a GPU's memory."""
 
 import functools
 import re
@@ -139,7 +139,7 @@ def test_a_2b_trains_all_its_weights_on_one_gpu_of_40_gb(teacher):
 
 def test_the_manuals_recipes_fit_their_gpus_with_the_figures_that_it_gives():
     pattern = r"\| `(\w+)` \|.* (\d+) × (\d+) GB \| (\d+) GB \| ([\d.]+) GB \|"
-    rows = re.findall(pattern, (ROOT / "docs/memory.md").read_text(encoding="utf-8"))
+    rows = re.findall(pattern, (ROOT / "docs/results.md").read_text(encoding="utf-8"))
     assert len(rows) > 8
     for name, gpus, size, needed, checkpoint in rows:
         said = report(f"--config={name}", f"--dry_run_gpus={gpus}")

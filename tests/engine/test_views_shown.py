@@ -97,7 +97,7 @@ def test_a_recipe_fits_one_gpu_with_both_views_at_their_largest(recipe, lengths,
     args = planned(f"--config={recipe}", *["--video_dir=v", "--prompts_path=p"] * ("small" in recipe))
     said = memory_report(args, family_of(args.model_name_or_path.removeprefix("Qwen/")), *lengths)
     assert f"By this estimate it fits GPUs of {size} GB (--dry_run_gpu_gb)." in said
-    documented = re.search(rf"`{recipe}` (?:needs )?(\d+) GB", (ROOT / "docs/memory.md").read_text(encoding="utf-8"))
+    documented = re.search(rf"`{recipe}` (?:needs )?(\d+) GB", (ROOT / "docs/results.md").read_text(encoding="utf-8"))
     assert gigabytes(said[0]) == pytest.approx(int(documented[1]), abs=0.55)
 
 

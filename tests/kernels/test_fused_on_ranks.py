@@ -40,7 +40,7 @@ def run_fused(output, model, media, deepspeed):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "captures"), [("zero2", 2), ("zero3", 3)])
 def test_two_ranks_with_fused_kernels_give_one_plain_processs_result(tiny, media, tmp_path, name, captures):
-    """Rank 0 samples 2, 2 and 1 rows. ZeRO-3's rollout copy is made anew for each step."""
+    """Rank 0 samples 2, 2 and 1 rows. ZeRO-3's replica is made anew for each step."""
     on_ranks(2, run_fused, str(tmp_path / name), tiny(), str(media), engine(name))
     train(tiny(), uneven_rows(), media, tmp_path / "alone", **SEQUENTIAL, **SETTINGS).save_model()
     assert_same_weights(saved_weights(tmp_path / name), saved_weights(tmp_path / "alone"), 2e-5)

@@ -1,4 +1,4 @@
-"""The claims of docs/divergences.md, by enumerating every token that could be drawn, in float64."""
+"""The claims of docs/methods.md, by enumerating every token that could be drawn, in float64."""
 
 import math
 

@@ -161,13 +161,7 @@ def test_the_chinese_page_has_the_readmes_steps():
 
 def test_each_python_example_has_a_test_below():
     counts = {page: len(blocks(page, "python")) for page in PAGES if blocks(page, "python")}
-    assert counts == {
-        "docs/driving.md": 1,
-        "docs/rewards.md": 1,
-        "docs/sdpo.md": 2,
-        "docs/tasks.md": 1,
-        "docs/using.md": 1,
-    }
+    assert counts == {"docs/driving.md": 1, "docs/extending.md": 5}
 
 
 def test_the_trainers_example(tiny, media, tmp_path, monkeypatch):
@@ -175,26 +169,26 @@ def test_the_trainers_example(tiny, media, tmp_path, monkeypatch):
     Path("Qwen").mkdir()
     Path("Qwen/Qwen3-VL-2B-Thinking").symlink_to(tiny("qwen3_thinking"))
     Path("videos").symlink_to(media)
-    exec(blocks("docs/sdpo.md", "python")[1], {"rows": [r2_row(0), r2_row(1)]})
+    exec(blocks("docs/extending.md", "python")[0], {"rows": [r2_row(0), r2_row(1)]})
     assert metrics("output/sdpo")[0]["loss"] > 0
     assert Path("output/sdpo/model.safetensors").exists()
 
 
 @pytest.mark.slow
 def test_the_feedback_example(tiny, media, tmp_path):
-    (tmp_path / "checks.py").write_text(blocks("docs/sdpo.md", "python")[0])
+    (tmp_path / "checks.py").write_text(blocks("docs/extending.md", "python")[4])
     train(tiny(), [r2_row(0)], media, tmp_path / "run", feedback_func=f"{tmp_path}/checks.py:explain")
     assert "never gave an answer" in rollouts(tmp_path / "run")[0]["teacher_prompt"]
 
 
 def test_the_reward_example(tiny, media, tmp_path):
-    (tmp_path / "mine.py").write_text(blocks("docs/rewards.md", "python")[0])
+    (tmp_path / "mine.py").write_text(blocks("docs/extending.md", "python")[2])
     train(tiny(), [r2_row(0)], media, tmp_path / "run", method="grpo", reward_funcs=[f"{tmp_path}/mine.py:brevity"])
     assert metrics(tmp_path / "run")[0]["rewards/brevity"] < 0
 
 
 def test_the_score_example(tiny, media, tmp_path):
-    (tmp_path / "checks.py").write_text(blocks("docs/tasks.md", "python")[0])
+    (tmp_path / "checks.py").write_text(blocks("docs/extending.md", "python")[3])
     row = {"video": "short.mp4", "question": "Describe it.", "keywords": ["cat", "mat"]}
     settings = {"score_func": f"{tmp_path}/checks.py:keywords", "num_generations": 2, "sibling_context": "missing"}
     with scripted_replies(["A cat on a mat<|im_end|>", "A cat<|im_end|>"]):
@@ -209,7 +203,7 @@ def test_the_asking_example(tiny, media, tmp_path, monkeypatch, capsys):
     with_settings(tiny(), "output/sdpo")
     shutil.copy(media / "short.mp4", "clip.mp4")
     capsys.readouterr()
-    exec(blocks("docs/using.md", "python")[0], {})
+    exec(blocks("docs/extending.md", "python")[1], {})
     printed = capsys.readouterr().out
     ask.main(["output/sdpo", "clip.mp4", "What happens?"])
     assert capsys.readouterr().out == printed != "\n"

@@ -1,4 +1,4 @@
-"""Imports point one way, as docs/code.md lists the packages, and each layer keeps to its job."""
+"""Imports point one way, as docs/extending.md lists the packages, and each layer keeps to its job."""
 
 import ast
 import graphlib
@@ -39,7 +39,7 @@ GRAPH = {
 
 
 def depth(module):
-    table = (ROOT / "docs/code.md").read_text().split("\n\n")[2].splitlines()[2:]
+    table = re.search(r"^\| In `src/.*?\n\n", (ROOT / "docs/extending.md").read_text(), re.M | re.S)[0].splitlines()
     [row] = [at for at, row in enumerate(table) if re.search(rf"`{module.partition('.')[0]}(/|\.py)`", row)]
     return row
 

@@ -143,7 +143,7 @@ class Footprint:
 
     @property
     def teachers_output_layer(self) -> float:
-        """The loss needs it after the rest of the rollout copy is released."""
+        """The loss needs it after the rest of the replica is released."""
         is_own = self.teacher in ("ema", "frozen", "periodic") and not self.args.use_peft
         is_copied = self.teacher not in ("", "external") and (self.stage == 3 or self.model_is_master)
         return self.width * self.output_layer if is_own or is_copied else 0
@@ -178,7 +178,7 @@ def phases(
         return {
             **always,
             "teacher and reference": own.stored_copies,
-            "rollout copy": copy,
+            "replica": copy,
             "features and scores": held,
             "cache": cache,
             "activations": max(activations, own.loading),

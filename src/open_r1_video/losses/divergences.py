@@ -1,4 +1,4 @@
-"""Divergences between the student's p and the teacher's q, and their estimators. docs/divergences.md derives them.
+"""Divergences between the student's p and the teacher's q, and their estimators. docs/methods.md defines them.
 
 Each is a sum over entries of t = p·f(q/p), with f(1) = f'(1) = 0. With h = p·dt/dp, the gradient with respect to
 the student's logits is h - p·sum(h). An estimator only chooses which t and h it sums.

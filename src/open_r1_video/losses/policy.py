@@ -58,7 +58,7 @@ def policy_loss(
     kl = torch.zeros_like(log_p)
     if reference_log_p is not None:
         gap = (reference_log_p - log_p).clamp(max=_LARGEST_GAP)
-        # Without the ratio this estimate's gradient is that of the other KL; see docs/divergences.md.
+        # Without the ratio this estimate's gradient is that of the other KL; see docs/methods.md.
         kl = (gap.expm1() - gap) * (ratio if correct_kl else 1)
     return PolicyLoss(beta * kl - torch.minimum(free, bounded), kl.detach(), bounded < free)
 

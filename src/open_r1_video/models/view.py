@@ -1,4 +1,4 @@
-"""What a model sees of a video or an image: the frames and their size. docs/media.md compares with qwen-vl-utils."""
+"""What a model sees of a video or an image: the frames and their size. docs/data.md compares with qwen-vl-utils."""
 
 import math
 from collections.abc import Iterable

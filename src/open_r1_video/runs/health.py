@@ -1,4 +1,4 @@
-"""Signs that self-distillation is failing while its loss falls. docs/health.md states the rules."""
+"""Signs that self-distillation is failing while its loss falls. docs/troubleshooting.md states the rules."""
 
 import json
 import math

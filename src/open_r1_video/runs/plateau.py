@@ -6,7 +6,7 @@ from statistics import fmean, linear_regression
 
 Evaluation = Mapping[str, float]  # its `step`, and the `student`'s score
 
-# Runs that went on to learn have first rested for 60 steps and more (docs/study.md).
+# Runs that went on to learn have first rested for 60 steps and more (docs/results.md).
 _LEAST_PATIENCE, _MOST_PATIENCE = 100, 500
 _LEAST_EVALUATIONS = 3
 _LEAST_NOISE = 0.02  # the formula gives none at 0% or 100%

@@ -1,4 +1,4 @@
-"""Grading a reply by its problem's task, and summing grades up. docs/tasks.md states the rules."""
+"""Grading a reply by its problem's task, and summing grades up. docs/evaluating.md states the rules."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""How a teacher enters GRPO's loss: `--distillation_mode`. docs/grpo_sft.md has the formulas and their sources.
+"""How a teacher enters GRPO's loss: `--distillation_mode`. docs/methods.md has the formulas and their sources.
 
 Each mode fixes its per-token weights while the step is prepared, as `sum` and `route` normalise over all ranks.
 A reply's skipped first tokens get plain GRPO's loss in every mode.

@@ -47,7 +47,7 @@ def read_tables(benchmark: Benchmark, copy: LocalCopy, allow_partial: bool) -> d
         else:
             rows = _read(copy, found) or rows
     if not rows:
-        elsewhere = f", nor in {benchmark.repo}" if benchmark.repo else ". It is not on the Hub: see docs/benchmarks.md"
+        elsewhere = f", nor in {benchmark.repo}" if benchmark.repo else ". It is not on the Hub: see docs/evaluating.md"
         raise UserError(_lacking(benchmark, copy, found) + (hub_problem or elsewhere))
     if (count := _count(rows)) != benchmark.published_rows:
         problem = f"{copy.folder} has {count:,} rows of {benchmark.title}, not its {benchmark.published_rows:,}"
