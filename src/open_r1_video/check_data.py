@@ -113,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def parse(argv: Sequence[str] | None) -> CheckConfig:
     """Words without a flag are data files, a mixture's YAML file, or a folder of footage."""
-    given = cli.parse_plain_settings(CheckConfig, argv, __doc__, "FILE")
+    given = cli.parse_settings(CheckConfig, argv, __doc__, "FILE")
     if places := given.pop("words"):
         is_mixture = places[0].lower().endswith((".yaml", ".yml"))
         flag = "video_dir" if os.path.isdir(places[0]) else "mixture" if is_mixture else "jsonl_path"

@@ -5,10 +5,10 @@ The model answers in one token after a fixed prefix, so the scored token is the 
 a live one learns to put the answer off along with the student, and the loss falls while accuracy goes to zero.
 """
 
-import argparse
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,9 @@ from open_r1_video import cli, outputs
 from open_r1_video.data.formats.files import read_lines
 from open_r1_video.data.synthetic import BALLS, SIDE, write_ball_task
 from open_r1_video.errors import UserError
+from open_r1_video.flags import Parser
 from open_r1_video.runs.earlier_results import keep_earlier, require_not_among
+from open_r1_video.settings.fields import setting
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 PROMPT = {
@@ -49,7 +51,6 @@ TRAINING = {
     "eval_ratio": 0.05,
     "eval_steps": 30,
 }
-STEPS = 60
 TRAIN_CLIPS = 160
 VIEW = {  # without answers
     "teacher_video": "evidence",
@@ -64,17 +65,21 @@ _OWN = ("data", "before", "train", "after", "result.json")
 _MARK = "data/made_by_the_demo"
 
 
+@dataclass
+class DemoConfig:
+    output_dir: str = setting("output/demo", "Where the clips, the run and its report go.")
+    model_name_or_path: str = setting(MODEL, "The model to teach.")
+    max_steps: int = setting(60, "Train for this many steps.")
+    with_answers: bool = setting(False, "Tell the teacher the answer, in place of a better view.")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to sdpo.", allow_abbrev=False)
-    parser.add_argument("--output_dir", type=Path, default=Path("output/demo"))
-    parser.add_argument("--model_name_or_path", default=MODEL)
-    parser.add_argument("--max_steps", type=int, default=STEPS)
-    parser.add_argument("--with_answers", action="store_true", help="The teacher is told the answer, and sees no more.")
-    args, extra = parser.parse_known_args(argv)
+    given, extra = Parser([DemoConfig], f"{__doc__} Other flags go to sdpo.").parse_known_args(argv)
+    args = DemoConfig(**vars(given))
     from open_r1_video.trainer import SDPOConfig  # here, so that --help does not wait for torch
 
     cli.parse_settings(SDPOConfig, extra, None)  # refuse a wrong flag before the last results are moved
-    began, folder = time.monotonic(), args.output_dir
+    began, folder = time.monotonic(), Path(args.output_dir)
     teacher = {} if args.with_answers else teachers_view(args.model_name_or_path, folder)
     require_not_among(folder, _OWN, [args.model_name_or_path])
     prepare_folder(folder)

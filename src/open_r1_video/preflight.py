@@ -1,12 +1,12 @@
 """Check a job's machines before a long run: the driver, bf16, flash-attn, CUDA_HOME, free disk and one all-reduce."""
 
-import argparse
 import os
 import shutil
 import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -26,6 +26,7 @@ from open_r1_video.errors import UserError, one_line
 from open_r1_video.models import devices
 from open_r1_video.models.loading import default_device, supports_bf16
 from open_r1_video.runs.files import nearest_existing
+from open_r1_video.settings.fields import setting
 
 _INSTALL_FLASH = "with nvcc on the PATH, run .venv/bin/pip install flash-attn --no-build-isolation"
 
@@ -36,16 +37,19 @@ class Finding(NamedTuple):
     detail: str
 
 
+@dataclass
+class PreflightConfig:
+    output_dir: str = setting("output", "Where the run will write.")
+    min_free_gb: float = setting(0, "Fail with less free disk than this.")
+    timeout: int = setting(120, "Seconds to wait for the other ranks.")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--output_dir", type=Path, default=Path("output"), help="Where the run will write.")
-    parser.add_argument("--min_free_gb", type=float, default=0, help="Fail with less free disk than this.")
-    parser.add_argument("--timeout", type=int, default=120, help="Seconds to wait for the other ranks.")
-    args = cli.parse_arguments(parser, argv)
+    args = PreflightConfig(**cli.parse_settings(PreflightConfig, argv, __doc__))
     device = default_device()
     if device.type != "cpu":
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
-    findings = [*check_gpu(device), check_cuda_home(device), check_disk(args.output_dir, args.min_free_gb)]
+    findings = [*check_gpu(device), check_cuda_home(device), check_disk(Path(args.output_dir), args.min_free_gb)]
     # Shown first, so that they are not lost if the network hangs.
     show(findings)
     findings.append(check_all_reduce(device, args.timeout))

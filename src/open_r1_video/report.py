@@ -1,10 +1,10 @@
 """Write one HTML file of training runs' curves and rollouts, or of evaluations' scores and changed answers."""
 
-import argparse
 import hashlib
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 if not __package__:  # run by path: import the package, and keep its modules from hiding others
@@ -17,41 +17,37 @@ if __name__ == "__main__":  # before the imports, which take seconds
 from open_r1_video import cli, outputs
 from open_r1_video.errors import UserError, require_at_least
 from open_r1_video.evaluation import report_section
+from open_r1_video.flags import Parser
 from open_r1_video.runs.files import METRICS_FILE
 from open_r1_video.runs.page import Section, render
 from open_r1_video.runs.reading import named, read_runs
+from open_r1_video.settings.fields import setting
 
 _PAGE_BYTES = 9_500_000  # under the 10 MB that mail and chat accept
 _HEAD_BYTES = 65536  # of a page, with its title among them
 
 
-class _AtAnySize(argparse.Action):
-    """A number of rollouts that the user names is shown, however large the page becomes."""
-
-    def __call__(self, parser: object, namespace: argparse.Namespace, value: object, flag: object = None) -> None:
-        namespace.max_rollouts, namespace.max_bytes = value, math.inf
+@dataclass
+class ReportConfig:
+    output: str | None = setting(None, "The file to write; by default report.html in the first folder.")
+    max_rollouts: int = setting(
+        400, "Rollouts of each run, or changed answers; 0 is all. Unless this is given, the page stays under 10 MB."
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> Path:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = Parser([ReportConfig], __doc__)
     parser.add_argument(
-        "runs", metavar="RUN_DIR", nargs="+", type=Path, help="The --output_dir of a run or an evaluation, or several."
+        "runs", metavar="RUN_DIR", nargs="+", type=Path, help="A run, an evaluation, or a folder of them."
     )
-    parser.add_argument("--output", type=Path, help="By default report.html in the first folder.")
-    parser.add_argument(
-        "--max_rollouts",
-        type=int,
-        default=400,
-        action=_AtAnySize,
-        help="Of each run, or changed answers; 0 is all. Unless it is given, fewer keep the page under 10 MB.",
-    )
-    parser.set_defaults(max_bytes=_PAGE_BYTES)
-    args = cli.parse_arguments(parser, argv)
+    given = vars(cli.parse_arguments(parser, argv))
+    places: list[Path] = given.pop("runs")
+    args = ReportConfig(**given)
     require_at_least(args, 0, "max_rollouts")
-    output: Path = args.output or args.runs[0] / "report.html"
-    page = page_of(args.runs, args.max_rollouts, args.max_bytes)
+    output = Path(args.output or places[0] / "report.html")
+    page = page_of(places, args.max_rollouts, math.inf if "max_rollouts" in given else _PAGE_BYTES)
     try:
-        with outputs.writing(output, overwrite=may_replace(output, args.runs)) as draft, draft.open("wb") as file:
+        with outputs.writing(output, overwrite=may_replace(output, places)) as draft, draft.open("wb") as file:
             file.writelines(piece.encode(errors="replace") for piece in page)
     except OSError as error:
         raise UserError(f"cannot write {output}: {error.strerror}; choose another place with --output") from None

@@ -1,4 +1,4 @@
-"""The short help of help.yaml is quick, short, and true to the parsers."""
+"""--help is quick, short, and true to the parsers, and docs/flags.md is up to date."""
 
 import re
 import runpy
@@ -10,12 +10,12 @@ from release import interface
 from support.clips import ROOT
 from support.runs import run
 
+from open_r1_video import short_help
 from open_r1_video.__main__ import COMMANDS, EXAMPLE, dispatch
-from open_r1_video.config_files import read_yaml
 
 PACKAGE = ROOT / "src/open_r1_video"
 COMMAND_FILES = [name.replace("-", "_") for name in COMMANDS]
-PAGES = [name for name in read_yaml(PACKAGE / "help.yaml") if name != "shared"]
+PAGES = list(short_help.pages())
 
 
 @pytest.fixture
@@ -43,17 +43,25 @@ def test_a_page_starts_with_an_example_and_fits_two_screens(command, page):
     lines = page(command).splitlines()
     assert lines[0] in ("Example:", "Examples:")
     assert lines[1].startswith(f"  open-r1-video {command} ")
-    assert (len(lines) <= 60, max(map(len, lines)) <= 90) == (True, True)
+    assert (len(lines) <= 70, max(map(len, lines)) <= 100) == (True, True)
 
 
 @pytest.mark.parametrize("command", [name for name in PAGES if name != "drive"])
-def test_a_page_has_real_flags_and_their_defaults(command, page):
-    text, real = page(command), interface.flags_of(command)
-    assert set(re.findall(r"--\w+", text)) - {"--help_all"} <= real.keys()
-    listed = re.findall(r"^  (--\w+) (\S+)", text, re.M)
-    assert len(dict(listed)) == len(listed) > 0
-    defaults = {flag: value for flag, value in listed if not value.isupper()}
-    assert defaults == {flag: str(real[flag]["default"]).lower() for flag in defaults}
+def test_a_page_read_from_the_source_has_the_parsers_defaults_and_descriptions(command, page):
+    text, parser = page(command), interface.parser_of(command)
+    assert set(re.findall(r"--\w+", text)) - {"--help_all"} <= parser._option_string_actions.keys()
+    listed = re.findall(r"^  --(\w+) (\S*) +(.*(?:\n {10}.*)*)", text, re.M)
+    assert len({name for name, _, _ in listed}) == len(listed) > 0
+    for name, default, description in listed:
+        action = parser.flags[name]
+        assert " ".join(description.split()) == action.help.partition(" (default: ")[0]
+        real = interface.flag_default(command, action)
+        assert default == str(real).lower() or (not default and not isinstance(real, int | float))
+
+
+def test_the_reference_of_flags_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "scripts/write_flags.py"))
+    assert script["PAGE"].read_text(encoding="utf-8") == script["render"](), "run python scripts/write_flags.py"
 
 
 def test_the_examples_parse(page):

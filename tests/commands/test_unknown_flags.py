@@ -42,4 +42,23 @@ VALUES = st.sampled_from([[], ["1"], ["-2e-3"], ["a", "b"], ["- a list"], ["x=y"
 @given(st.dictionaries(st.from_regex(r"--q[a-z_]{0,8}", fullmatch=True), VALUES, min_size=2, max_size=5))
 def test_unknown_flags_are_named_in_order_and_their_values_are_not(unknown):
     words = [word for flag, values in unknown.items() for word in (flag, *values, "--fps=2")]
-    assert refusal(cli.parse_plain_settings, View, words) == f"unknown flags {', '.join(unknown)}"
+    assert refusal(cli.parse_settings, View, words) == f"unknown flags {', '.join(unknown)}"
+
+
+@pytest.mark.parametrize(
+    ("words", "given"),
+    [
+        ("--use-peft --no_bf16 --freeze_vision N", {"use_peft": True, "bf16": False, "freeze_vision": False}),
+        ("--eval_ratio auto --lora_target_modules q k", {"eval_ratio": "auto", "lora_target_modules": ["q", "k"]}),
+        ("--lr_scheduler_type cosine --warmup_steps 0.5", {"lr_scheduler_type": "cosine", "warmup_steps": 0.5}),
+    ],
+)
+def test_a_flag_is_read_as_its_fields_type(words, given):
+    assert cli.parse_settings(SFTConfig, words.split(), "") == given
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [("--bf16 maybe", "expected true or false"), ("--save_strategy often", "invalid choice")]
+)
+def test_a_value_of_another_type_is_refused(words, message):
+    assert message in refusal(cli.parse_settings, SFTConfig, words.split())

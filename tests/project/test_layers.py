@@ -60,7 +60,7 @@ def test_plain_packages_import_neither_torch_nor_transformers(package):
 
 
 def test_nothing_below_the_engine_takes_training_arguments():
-    below = [module for module in MODULES if depth(module) > depth("engine") and module != "cli"]  # cli sorts the help
+    below = [module for module in MODULES if depth(module) > depth("engine") and module != "flags"]  # it sorts the help
     assert [module for module in below if re.search("TrainingArguments|RunConfig", MODULES[module].read_text())] == []
 
 

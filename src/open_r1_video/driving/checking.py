@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> None:
 
 def parse(argv: Sequence[str]) -> CheckConfig:
     """Words without a flag are folders and files."""
-    given = cli.parse_plain_settings(CheckConfig, argv, __doc__, "FOLDER_OR_FILE")
+    given = cli.parse_settings(CheckConfig, argv, __doc__, "FOLDER_OR_FILE")
     for place in given.pop("words"):
         given.setdefault("data_dir" if os.path.isdir(place) else "jsonl_path", []).append(place)
     return CheckConfig(**given)

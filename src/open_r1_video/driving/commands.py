@@ -38,7 +38,7 @@ def train(argv: Sequence[str]) -> None:
 
 def evaluate(argv: Sequence[str]) -> None:
     """Measure displacement errors, question accuracy, and how instructions are followed and refused."""
-    args = EvaluationConfig(**cli.parse_plain_settings(EvaluationConfig, argv, evaluate.__doc__))
+    args = EvaluationConfig(**cli.parse_settings(EvaluationConfig, argv, evaluate.__doc__))
     data, folder, source = _start(args, "evaluate")
     if data.skipped and not args.allow_partial:
         raise _holes(data, "")
@@ -71,7 +71,7 @@ def evaluate(argv: Sequence[str]) -> None:
 
 def predict(argv: Sequence[str]) -> None:
     """Draw each row's waypoints from above, beside its frame and the model's words."""
-    args = PredictConfig(**cli.parse_plain_settings(PredictConfig, argv, predict.__doc__))
+    args = PredictConfig(**cli.parse_settings(PredictConfig, argv, predict.__doc__))
     data, folder, source = _start(args, "predict")
     model = DrivingModel.from_pretrained(source, use_cpu=args.use_cpu)
     with outputs.writing_together(folder, _earlier_files(folder)) as draft:

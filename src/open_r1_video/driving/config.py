@@ -48,7 +48,7 @@ class DrivingConfig(Design, DrivingData, RunConfig):
     eval_data_dir: str | None = setting(None, "Folders to evaluate on during training.")
     eval_ratio: float | str | None = setting(
         None,
-        "Or hold out this share of the episodes. By default SimLingo's validation_* routes are the evaluation rows, "
+        "Hold out this share of the episodes. By default SimLingo's validation_* routes are the evaluation rows, "
         "and with auto 0.05 of the episodes where there are no such routes. 0 trains on every route.",
     )
     use_cot: bool = setting(True, "Train on commentary before the waypoints, where rows have it.")

@@ -43,7 +43,7 @@ class EvaluateConfig(VllmSettings, GradingSettings, Decoding, TeacherContextConf
         "", "A model's folder or Hub id, a LoRA adapter's folder, or a served model's name."
     )
     output_dir: str = setting("output/evaluate", "Where predictions.jsonl and summary.json go.")
-    benchmark: str | None = several(f"In place of data files, each as NAME or NAME=FOLDER: {', '.join(BENCHMARKS)}.")
+    benchmark: str | None = several("In place of data files: NAME or NAME=FOLDER, such as videomme or mvbench.")
     benchmark_dir: str | None = setting(None, "Holds a folder for each benchmark; by default $HF_HOME/benchmarks.")
     submission: bool = setting(False, "For rows without answers: write submission.json, and no scores.")
     settings_from: str | None = setting(None, "Use the frames and prompt of this training run or evaluation.")

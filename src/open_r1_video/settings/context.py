@@ -8,7 +8,7 @@ from open_r1_video.settings.fields import Settings, setting
 
 @dataclass(kw_only=True)
 class TeacherView(Settings):
-    teacher_video: str = setting("full", "Or evidence: the teacher sees only the row's spans and its evidence_box.")
+    teacher_video: str = setting("full", "full, or evidence: only the row's spans and its evidence_box.")
     teacher_fps: float | None = setting(None, "The teacher's own --fps.")
     teacher_max_frames: int | None = setting(None, "The teacher's own --max_frames.")
     teacher_max_pixels: int | None = setting(None, "The teacher's own --max_pixels.")

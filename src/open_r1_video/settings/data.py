@@ -1,7 +1,7 @@
 """Where a command's rows are, and how to read them."""
 
 import codecs
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from open_r1_video.errors import UserError, require_at_least, require_one_of, require_positive
 from open_r1_video.settings.fields import Settings, listed, setting, several
@@ -14,7 +14,7 @@ ANSWER_FORMATS = ("auto", "letter", "text", "index0", "index1", "seconds", "clip
 class DataConfig(Settings):
     jsonl_path: str | None = several("One or more data files: JSON, JSON Lines, CSV or Parquet.")
     video_base_dir: str | None = several(
-        "Where relative media paths start, for all files or for each; by default its folder."
+        "Where media paths start, for all data files or for each; by default beside the file."
     )
     field_map: str | None = several("Your names for our fields, such as question=my_question video=my_clip.")
     answer_format: str = setting(
@@ -27,9 +27,7 @@ class DataConfig(Settings):
     mixture: str | None = setting(None, "In place of --jsonl_path: a YAML file of sources, with their weights.")
     video_dir: str | None = setting(None, "In place of --jsonl_path: a folder of unlabelled videos, at any depth.")
     prompts_path: str | None = setting(None, "A file of prompts, one on each line, to ask of each of those videos.")
-    clip_seconds: float | None = field(
-        default=None, metadata={"help": "Cut those videos into clips of this length.", "type": float}
-    )
+    clip_seconds: float | None = setting(None, "Cut those videos into clips of this many seconds.")
 
     def check(self) -> None:
         require_one_of(self, "answer_format", ANSWER_FORMATS)

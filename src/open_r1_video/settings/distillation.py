@@ -68,12 +68,12 @@ class TeacherSettings(Settings):
     teacher_ema_rate: float = setting(0.05, "The student's share in each update of an EMA teacher.")
     teacher_model_path: str | None = setting(None, "Another checkpoint as a frozen teacher.")
     sibling_context: str = setting(
-        "missing", "When a right rollout is a wrong sibling's reference reasoning: if that is missing, always or never."
+        "missing", "Use a right rollout as reference reasoning: missing (if the row has none), always or never."
     )
     feedback_func: str | None = setting(None, "file.py:function, from (completion, row) to text for the teacher.")
     context_sections: list[str] | None = several("Your own context sections, as file.py:name; in Python, objects.")
     leak_phrases: list[str] = field(
-        default_factory=lambda: list(LEAK_PHRASES), metadata={"help": "Words that betray the teacher's context."}
+        default_factory=lambda: list(LEAK_PHRASES), metadata={"help": "Phrases that count in context_leak_rate."}
     )
     teacher_renewal_steps: int = setting(20, "A periodic teacher takes the student's weights every this many steps.")
 

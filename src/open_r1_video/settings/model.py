@@ -30,7 +30,7 @@ class LoraSettings(Settings):
     lora_r: int = setting(16, "The adapter's rank.")
     lora_alpha: int = setting(32, "The adapter's scale is alpha / rank.")
     lora_dropout: float = setting(0.0, "Above 0, training is slightly off-policy.")
-    lora_target_modules: list[str] | None = setting(None, "By default, all linear layers that train, but experts.")
+    lora_target_modules: list[str] | None = setting(None, "By default, every linear layer that trains, except experts.")
 
     def check(self) -> None:
         require_at_least(self, 1, "lora_r", "lora_alpha")

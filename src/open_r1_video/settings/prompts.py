@@ -103,7 +103,7 @@ class DecoderSettings(Settings):
 
     video_timeout: float = setting(DEFAULT_TIMEOUT, "Seconds that the decoder may take on one video.")
     frame_cache_dir: str | None = setting(None, "Keep decoded frames in this folder, for later epochs and runs.")
-    frame_cache_gb: float = setting(50.0, "The size of that cache. The entries used longest ago give way.")
+    frame_cache_gb: float = setting(50.0, "The size of that cache. Least recently used entries are evicted.")
 
     def check(self) -> None:
         require_positive(self, "video_timeout", "frame_cache_gb")

@@ -13,7 +13,7 @@ MODES = ("sum", "route", "reweight")
 class RewardSettings(Settings):
     reward_funcs: list[str] = field(
         default_factory=lambda: ["accuracy", "format"],
-        metadata={"help": "Built-in names, module:function, file.py:function or reward models."},
+        metadata={"help": "Names such as accuracy, format, iou and judge; file.py:function; or reward models."},
     )
     reward_weights: list[float] | None = setting(None, "One for each reward; by default 1.")
 

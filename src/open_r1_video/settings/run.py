@@ -21,7 +21,7 @@ class RowSettings(Settings):
     eval_jsonl_path: str | None = setting(None, "Rows to evaluate on during training.")
     eval_ratio: float | str | None = setting(
         None,
-        "Or hold out this share of the videos. auto is 0.05, unless there are evaluation rows or too few videos. "
+        "Hold out this share of the videos. auto is 0.05, unless there are evaluation rows or too few videos. "
         "The default is auto for unlabelled data, and otherwise 0.",
     )
     max_eval_samples: int | None = setting(None, "Evaluate on a seeded random subset of this many rows.")
@@ -98,8 +98,8 @@ class StepSettings(Settings):
 
 @dataclass(kw_only=True)
 class FeatureCacheSettings(Settings):
-    feature_cache_dir: str | None = setting(None, "Keep a frozen tower's features in this folder, for later epochs.")
-    feature_cache_gb: float = setting(50.0, "The size of that cache. The entries used longest ago give way.")
+    feature_cache_dir: str | None = setting(None, "Keep a frozen vision encoder's features in this folder.")
+    feature_cache_gb: float = setting(50.0, "The size of that cache. Least recently used entries are evicted.")
 
     def check(self) -> None:
         require_positive(self, "feature_cache_gb")

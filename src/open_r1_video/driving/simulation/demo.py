@@ -1,19 +1,20 @@
 """Train a small driving model from scratch in highway-env, by imitation and DAgger, evaluate it, and let it drive."""
 
-import argparse
 import functools
 import importlib.util
 import itertools
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from open_r1_video import cli, outputs
 from open_r1_video.driving.config import DrivingConfig
 from open_r1_video.driving.design import Design
 from open_r1_video.driving.simulation.stages import FILM, RESULT_FILE, Stages
 from open_r1_video.errors import UserError, require_at_least
+from open_r1_video.flags import Parser
+from open_r1_video.settings.fields import setting
 
 TRAINING = {
     "per_device_train_batch_size": 48,
@@ -37,22 +38,24 @@ TRAINING = {
 _OWN_FLAGS = ("data_dir", "jsonl_path", "resume_from_checkpoint")
 
 
-def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str], Design]:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `train`.", allow_abbrev=False)
-    parser.add_argument("--output_dir", type=Path, default=Path("output/demo_drive"))
-    parser.add_argument("--model_name_or_path", help="A pretrained backbone, in place of the small model.")
-    parser.add_argument("--episodes", type=int, default=160, help="The expert's; later rounds add as many in all.")
-    parser.add_argument(
-        "--recoveries", type=int, help="Rows in which the ego is in trouble; by default 1.5 for each frame."
-    )
-    parser.add_argument("--rounds", type=int, default=2, help="Of driving more episodes, and training on with them.")
-    parser.add_argument("--round_driver", choices=("model", "expert"), default="model", help="model is DAgger.")
-    parser.add_argument("--test_episodes", type=int, default=10, help="Held out, for the open-loop measures.")
-    parser.add_argument("--roads", type=int, help="Driven at the end; by default 5 for each test episode.")
-    parser.add_argument("--frames", type=int, default=100, help="In an episode, at 4 a second.")
-    parser.add_argument("--max_steps", type=int, default=1500, help="At first; later rounds add as many in all.")
-    parser.add_argument("--resume", action="store_true", help="Keep the stages that an earlier run finished.")
-    args, extra = parser.parse_known_args(argv)
+@dataclass
+class DemoConfig:
+    output_dir: str = setting("output/demo_drive", "Where the recordings, the run and the videos go.")
+    model_name_or_path: str | None = setting(None, "A pretrained backbone, in place of the small model.")
+    episodes: int = setting(160, "Episodes that the expert drives. The later rounds together add as many.")
+    recoveries: int | None = setting(None, "Rows that show the way out of trouble; by default 1.5 for each frame.")
+    rounds: int = setting(2, "Rounds of driving more episodes and training on them.")
+    round_driver: Literal["model", "expert"] = setting("model", "Who drives in those rounds: model (DAgger) or expert.")
+    test_episodes: int = setting(10, "Episodes that are held out, for the open-loop measures.")
+    roads: int | None = setting(None, "Roads that are driven at the end; by default 5 for each test episode.")
+    frames: int = setting(100, "Frames in an episode, at 4 a second.")
+    max_steps: int = setting(1500, "Steps of imitation. The later rounds together add as many.")
+    resume: bool = setting(False, "Keep the stages that an earlier run finished.")
+
+
+def parse(argv: Sequence[str]) -> tuple[DemoConfig, list[str], Design]:
+    own, extra = Parser([DemoConfig], f"{__doc__} Other flags go to `train`.").parse_known_args(argv)
+    args = DemoConfig(**vars(own))
     require_at_least(args, 1, "episodes", "test_episodes", "roads", "max_steps")
     require_at_least(args, 0, "recoveries", "rounds")
     require_at_least(args, 24, "frames")
@@ -69,7 +72,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str], Design]:
     return args, [*flags, *extra], design
 
 
-def settings_of(args: argparse.Namespace, flags: Sequence[str]) -> dict[str, object]:
+def settings_of(args: DemoConfig, flags: Sequence[str]) -> dict[str, object]:
     """All that a resumed run must share with the first."""
     own = {f"--{name}": value for name, value in vars(args).items() if name not in ("output_dir", "resume")}
     return {**own, "the training flags": " ".join(flags).replace("=", " ")}
@@ -81,7 +84,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("this demo needs the simulator: pip install highway-env")
     from open_r1_video.driving.simulation import course
 
-    folder, seeds = args.output_dir, itertools.count()
+    folder, seeds = Path(args.output_dir), itertools.count()
     stages = Stages(folder, settings_of(args, flags), args.resume)
 
     def run(name: str, work: course.Work, *arguments: object) -> Any:
