@@ -110,7 +110,7 @@ def _options(field: dataclasses.Field[Any], hints: dict[str, Any]) -> dict[str, 
     elif typing.get_origin(kind) is typing.Literal:
         kind, options["choices"] = str, typing.get_args(kind)
     elif isinstance(kind, enum.EnumType):
-        kind, options["choices"] = str, [each.value for each in kind.__members__.values()]
+        options["choices"], kind = [each.value for each in kind.__members__.values()], str
     if (default := default_of(field)) is not None:
         text = f"{options.get('help', '')} (default: {default!r})"
         options["help"] = text.replace("%%", "%").replace("%", "%%")

@@ -127,7 +127,7 @@ report:
     Write one HTML file: a run's curves, warnings and rollouts, or an evaluation's
     scores. Several folders, or one that holds several, give a comparison.
   flags:
-    - Flags: output max_rollouts
+    - Flags: output max_rollouts swanlab
 
 preflight:
   settings: preflight:PreflightConfig

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from open_r1_video import cli, outputs
 from open_r1_video.errors import UserError, require_at_least
 from open_r1_video.evaluation import report_section
 from open_r1_video.flags import Parser
+from open_r1_video.runs import swanlab_local
 from open_r1_video.runs.files import METRICS_FILE
 from open_r1_video.runs.page import Section, render
 from open_r1_video.runs.reading import named, read_runs
@@ -33,6 +35,7 @@ class ReportConfig:
     max_rollouts: int = setting(
         400, "Rollouts of each run, or changed answers; 0 is all. Unless this is given, the page stays under 10 MB."
     )
+    swanlab: bool = setting(False, "Also put the runs' curves and settings into one local SwanLab dashboard.")
 
 
 def main(argv: Sequence[str] | None = None) -> Path:
@@ -45,14 +48,29 @@ def main(argv: Sequence[str] | None = None) -> Path:
     args = ReportConfig(**given)
     require_at_least(args, 0, "max_rollouts")
     output = Path(args.output or places[0] / "report.html")
-    page = page_of(places, args.max_rollouts, math.inf if "max_rollouts" in given else _PAGE_BYTES)
+    if empty := [place for place in places if not folders_in(place)]:
+        raise UserError(f"{empty[0]} holds no run or evaluation: it has no {METRICS_FILE} or predictions.jsonl")
+    folders = [folder for place in places for folder in folders_in(place)]
+    page = page_of(folders, args.max_rollouts, math.inf if "max_rollouts" in given else _PAGE_BYTES, digest_of(places))
     try:
         with outputs.writing(output, overwrite=may_replace(output, places)) as draft, draft.open("wb") as file:
             file.writelines(piece.encode(errors="replace") for piece in page)
     except OSError as error:
         raise UserError(f"cannot write {output}: {error.strerror}; choose another place with --output") from None
     print(f"The report is {output}")
+    if args.swanlab:
+        runs = read_runs([folder for folder in folders if (folder / METRICS_FILE).is_file()])
+        swanlab_local.write_dashboard(runs, dashboard := output.with_suffix(".swanlog"))
+        print(f"To open the dashboard: swanlab watch {shlex.quote(str(dashboard))}")
     return output
+
+
+def folders_in(place: Path) -> list[Path]:
+    """The run or evaluation that `place` is, or else those that it holds, at any depth."""
+    if (place / METRICS_FILE).is_file() or report_section.is_evaluation(place):
+        return [place]
+    inner = [each for each in sorted(place.glob("*/")) if each.is_dir() and not each.is_symlink()]
+    return [folder for each in inner if not each.name.startswith((".", "kept-")) for folder in folders_in(each)]
 
 
 def may_replace(output: Path, folders: Sequence[Path]) -> bool:
@@ -71,23 +89,19 @@ def digest_of(folders: Sequence[Path]) -> str:
     return hashlib.sha256(ascii([str(folder.resolve()) for folder in folders]).encode()).hexdigest()
 
 
-def page_of(folders: Sequence[Path], max_rows: int, max_bytes: float) -> Iterator[str]:
+def page_of(folders: Sequence[Path], max_rows: int, max_bytes: float, digest: str) -> Iterator[str]:
     """A folder may hold both a run and an evaluation of its model."""
     trained, evaluations = [], []
     for name, folder in named(folders).items():
-        own, is_run = report_section.evaluations_in(folder, name), (folder / METRICS_FILE).is_file()
-        if not own and not is_run:
-            raise UserError(
-                f"{folder} is no run's or evaluation's folder: it has no {METRICS_FILE} or predictions.jsonl"
-            )
-        evaluations += own
-        trained += [folder] * is_run
+        evaluations += report_section.evaluations_in(folder, name)
+        if (folder / METRICS_FILE).is_file():
+            trained.append(folder)
     share = max_bytes / 2 if trained else max_bytes
     section = report_section.render(evaluations, max_rows, share) if evaluations else ""
     # A quarter of the page at most, as the rollouts follow.
     section += report_section.render_held_out(named(trained), max_rows, max_bytes / 4)
     names = [each.name for each in evaluations]
-    return render(read_runs(trained), max_rows, max_bytes, Section(names, section), digest_of(folders))
+    return render(read_runs(trained), max_rows, max_bytes, Section(names, section), digest)
 
 
 if __name__ == "__main__":

@@ -115,12 +115,24 @@ def test_flags_win_over_the_config_file_which_is_read_as_flags_are(tmp_path):
         assert message in refusal(sdpo.main, ["--config", str(file)])
 
 
+@pytest.mark.parametrize(
+    ("row", "context"),
+    [(r2_row(0), "Answer, KeyMoments, Reasoning"), ({"video": "short.mp4", "question": "What happens?"}, "none")],
+)
+def test_the_banner_says_what_each_side_is_shown(row, context, basics, tmp_path, capsys):
+    write_rows(tmp_path / "one.jsonl", [row])
+    view = {"fps": 2, "max_frames": 2, "max_pixels": 4096, "teacher_max_frames": 8}
+    sdpo.main([*basics, *flags(dry_run=True, use_peft=True, jsonl_path=tmp_path / "one.jsonl", **view)])
+    banner = dict(line.split(": ", 1) for line in capsys.readouterr().out.split("=" * 60)[2].strip().splitlines())
+    assert banner["Frames"] == "2 a second, up to 2 of at most 4,096 pixels, in 2,048 tokens"
+    assert (banner["Teacher's view"], banner["Teacher's context"]) == ("--teacher_max_frames 8", context)
+    assert banner["Learning rate"] == "0.0001, with LoRA"
+
+
 def test_the_recorded_config_repeats_the_run(basics, tmp_path, capsys):
     sdpo.main([*basics, *flags(**SETTINGS, teacher="ema", use_peft=True, completion_prefix="yes", hub_token="secret")])
     banner = capsys.readouterr().out
-    assert all(
-        text in banner for text in ("SDPO Training Configuration", "include_reasoning: True", "6 loaded, 0 skipped")
-    )
+    assert all(text in banner for text in ("SDPO Training Configuration", "6 loaded, 0 skipped"))
     recorded = (tmp_path / "out/config.yaml").read_text()
     assert "secret" not in recorded
     sdpo.main(flags(config=tmp_path / "out/config.yaml", output_dir=tmp_path / "again"))

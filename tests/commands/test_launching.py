@@ -100,7 +100,9 @@ def test_the_template_takes_its_settings_from_the_environment_and_plans_for_the_
     env = {"MODEL_PATH": tiny(), "DATA_PATH": "my $data/rows.jsonl", "INCLUDE_REASONING": "false", "VENV": sys.prefix}
     command = ["bash", ROOT / "scripts/train_sdpo.sh", "--dry_run", "true", "--completion_prefix", "a  $b *"]
     said = run(command, {**env, "NUM_GPUS": 4, "GPU_TYPE": "a100-40gb"}, cwd=tmp_path).stdout
-    assert all(text in said for text in ("include_reasoning: False", "ZeRO-3, GPUs 4", "a  $b *", "accumulation 4"))
+    assert all(
+        text in said for text in ("context: Answer, KeyMoments\n", "ZeRO-3, GPUs 4", "a  $b *", "accumulation 4")
+    )
     assert "GPU_TYPE must be" in run(command, {**env, "GPU_TYPE": "v100"}, succeeds=False).stderr
 
 

@@ -26,6 +26,19 @@ def facts_and_charts(folder):
     return dict(re.findall("<tr><th>(.*?)</th><td>(.*?)</td>", page)), points
 
 
+def test_a_folder_of_runs_is_compared_and_equal_numbers_are_no_difference(tmp_path):
+    for name, ratio, seed in (("low", "0", 1), ("more/high", "0.0", 2), ("kept-1-low", "0", 3)):
+        run_with(tmp_path / name, {"step": 1, "loss": 0.5})
+        (tmp_path / name / "config.yaml").write_text(f"eval_ratio: {ratio}\nseed: {seed}")
+    (tmp_path / "loop").symlink_to(tmp_path)
+    page = report.main([str(tmp_path)]).read_text()
+    assert "<th>seed</th><td>1</td><td>2</td></tr>" in page.replace("\n", "")
+    assert "more/high" in page and "eval_ratio" not in page
+    run_with(tmp_path / "new", {"step": 1, "loss": 0.25})
+    assert "step 1: 0.25" in report.main([str(tmp_path)]).read_text()
+    assert [file.name for file in tmp_path.glob("*.html")] == ["report.html"]
+
+
 def test_scores_on_trained_rows_and_scores_with_holes_are_not_shown_as_held_out(tmp_path):
     lines = [
         {"step": 0, "eval_accuracy": 0.2, "eval_trained_accuracy": 0.5},

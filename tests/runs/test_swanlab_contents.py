@@ -137,3 +137,44 @@ def test_the_dashboard_has_one_experiment_with_its_samples_and_syncing_it_leaves
     replies = [text.rpartition("\n")[2] for [text] in shown["rollouts"]]
     assert replies == [f"reply {loss}" for loss in FINAL_LOSSES]
     assert experiments[-1][1] == FINAL_LOSSES and b"PRIVATE" not in received
+
+
+SWEEP = """
+import json, sys
+from pathlib import Path
+
+looked_up = []
+
+def no_network(event, arguments):
+    if event in ("socket.getaddrinfo", "socket.connect"):
+        looked_up.append(arguments)
+        raise OSError("no network")
+
+sys.addaudithook(no_network)
+from open_r1_video import report
+
+for step in (1, 2):  # the second report brings the first one's dashboard up to date
+    for name, loss in (("a", 10), ("b", 20)):
+        Path("sweep", name).mkdir(parents=True, exist_ok=True)
+        with open(f"sweep/{name}/metrics.jsonl", "a") as file:
+            print(json.dumps({"step": step, "loss": loss + step}), file=file)
+    report.main(["sweep", "--swanlab", "true"])
+assert not looked_up
+
+from swanboard.controller import experiment, project
+
+def shown(response):
+    return json.loads(response.body)["data"]
+
+print(json.dumps({
+    each["name"]: [point["data"] for point in shown(experiment.get_tag_data(each["id"], "loss"))["list"]]
+    for each in shown(project.get_project_info())["experiments"]
+}))
+"""
+
+
+def test_a_sweep_gets_one_local_dashboard_whatever_swanlabs_mode(tmp_path):
+    env = {"HOME": tmp_path, "SWANLAB_MODE": "online", "SWANLAB_PROJECT": "mine"}
+    said = run([sys.executable, "-c", SWEEP], env, cwd=tmp_path, timeout=120).stdout
+    assert "swanlab watch sweep/report.swanlog" in said
+    assert json.loads(said.splitlines()[-1]) == {"a": [11, 12], "b": [21, 22]}

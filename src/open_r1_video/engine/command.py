@@ -1,7 +1,7 @@
 """The parts of a training command. `sdpo.py` shows them in order."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from accelerate import PartialState
@@ -18,6 +18,7 @@ from open_r1_video.engine.trainer import VideoTrainer
 from open_r1_video.engine.weights_record import evaluations_at
 from open_r1_video.errors import UserError
 from open_r1_video.models import devices
+from open_r1_video.models.example_builder import ExampleBuilder
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_family
 from open_r1_video.scores.measures import MEASURES
@@ -48,7 +49,8 @@ def announce(method: type[VideoTrainer], args: RunConfig, rows: SampleSet, held_
     method.check(args, family)
     builder = method.make_builder(args, family)
     if args.process_index == 0:
-        print(banner(args, rows, held_out), flush=True)
+        shown = builder.headlines(rows.samples) if isinstance(builder, ExampleBuilder) else {}
+        print(banner(args, rows, held_out, shown), flush=True)
         if args.dry_run:
             print(dry_run(args, builder, rows))
             method.check_rows(args, builder, rows)
@@ -119,15 +121,17 @@ def train(kind: type[VideoTrainer], argv: Sequence[str] | None, description: str
     finish(trainer)
 
 
-def banner(args: RunConfig, data: SampleSet, held_out: SampleSet | None) -> str:
+def banner(args: RunConfig, data: SampleSet, held_out: SampleSet | None, shown: Mapping[str, str]) -> str:
     files = ", ".join(listed(args.jsonl_path)) or args.video_dir
     lines = {
         "Model": args.model_name_or_path,
         "Dataset": describe_shares(data) if args.mixture else files or args.dataset_name,
         "Output": args.output_dir,
         "Device": devices.describe(args.device) + (f", {args.world_size} ranks" if args.world_size > 1 else ""),
+        **shown,
         **args.headlines(),
         "Learning rate": f"{args.learning_rate:g}" + (", with LoRA" if args.use_peft else ""),
+        "Rows a step": args.step_rows,
         "Samples": f"{len(data)} loaded, {len(data.skipped)} skipped",
         "Evaluation": f"{len(held_out)} rows" if held_out else "none (--eval_ratio shows whether the run is working)",
     }

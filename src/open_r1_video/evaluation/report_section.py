@@ -45,6 +45,12 @@ class Comparison(NamedTuple):
     changes: list[Change]
 
 
+def is_evaluation(folder: Path) -> bool:
+    return (folder / PREDICTIONS_FILE).is_file() or (
+        folder.is_dir() and "benchmarks" in recorded.read_summary(str(folder))
+    )
+
+
 def evaluations_in(folder: Path, name: str) -> list[Named]:
     """The one that wrote `folder`, or one for each of its benchmarks. Empty if it is no evaluation's folder."""
     if (folder / PREDICTIONS_FILE).is_file():

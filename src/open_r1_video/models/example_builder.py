@@ -60,6 +60,10 @@ class ExampleBuilder:
         except RowError as error:
             return Skip(sample.origin, one_line(error))
 
+    def headlines(self, samples: Sequence[Sample]) -> dict[str, str]:
+        """What the model is shown, for the banner."""
+        return {"Frames": self.config.describe()}
+
     def build(self, sample: Sample, student: Turns, viewer: Viewer) -> Example:
         """From the student's turns, which fit."""
         prompt = self.encode(student)

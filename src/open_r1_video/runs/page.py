@@ -142,9 +142,9 @@ def _facts(runs: Sequence[Run]) -> dict[str, list[str]]:
         if any(run.series(f"{prefix}accuracy") for run in runs):
             facts[f"Student's accuracy {caveat}"] = [change(run, f"{prefix}accuracy") for run in runs]
     for name in dict.fromkeys(name for run in runs for name in run.settings):
-        values = [str(run.settings.get(name)) for run in runs]
-        if name in _ALWAYS_SHOWN or (len(set(values)) > 1 and name != "output_dir"):
-            facts[name] = values
+        values = [run.settings.get(name) for run in runs]
+        if name in _ALWAYS_SHOWN or (any(value != values[0] for value in values) and name != "output_dir"):
+            facts[name] = list(map(str, values))
     return facts
 
 

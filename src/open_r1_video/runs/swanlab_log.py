@@ -87,10 +87,7 @@ class SwanLabLog:
             )
 
     def _start(self, name: str, settings: Mapping[str, object], step: int) -> None:
-        # Users set SWANLAB_PROJECT, as transformers documents, but SwanLab now fails on it at import.
-        if project := os.environ.pop("SWANLAB_PROJECT", None):
-            os.environ.setdefault("SWANLAB_PROJ_NAME", project)
-        import swanlab
+        swanlab = swanlab_local.import_swanlab()
         from swanlab.sdk.internal.settings import create_settings
 
         chosen = create_settings()  # as `init` reads them; `swanlab.Settings()` would miss `merge_settings`

@@ -116,9 +116,9 @@ class DistillationSettings(Objective, TeacherSettings, TeacherContextConfig):
 
     def teacher_headlines(self) -> dict[str, object]:
         """For the banner at the start of a run."""
-        flags = ("include_answer", "include_temporal_text", "include_temporal_video", "include_reasoning")
+        view = " ".join(f"--{name} {getattr(self, name)}" for name in self.view_flags())
         return {
-            "Teacher": self.teacher_model_path or self.teacher,
+            "Teacher's view": view or "the student's",
+            "Teacher's weights": self.teacher_model_path or self.teacher,
             "Divergence": f"{self.divergence}, {self.divergence_method}",
-            **{name: getattr(self, name) for name in (*self.view_flags(), *flags)},
         }

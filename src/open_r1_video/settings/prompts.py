@@ -65,6 +65,10 @@ class View(Settings, metaclass=_AppliesVideoDefaults):
         if self.max_pixels < self.min_pixels:
             raise UserError(f"--max_pixels {self.max_pixels} is below --min_pixels {self.min_pixels}")
 
+    def describe(self) -> str:
+        size = f" of at most {self.max_pixels:,} pixels" if self.max_pixels != View.max_pixels else ""
+        return f"{self.fps:g} a second, up to {self.max_frames}{size}, in {self.max_video_tokens:,} tokens"
+
 
 @dataclass
 class TextSettings(Settings):

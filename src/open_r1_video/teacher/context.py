@@ -44,6 +44,15 @@ class TeacherContext:
     def teaches(self, sample: Sample) -> bool:
         return self.differs_on(sample) or any(section.may_have_hindsight(sample) for section in self.sections)
 
+    def in_use(self, samples: Sequence[Sample]) -> list[str]:
+        """The names of the sections that have content for at least one row, or may get it from its rollouts."""
+
+        def applies(section: ContextSection, sample: Sample) -> bool:
+            with _blaming(section, sample):
+                return section.is_in_row(sample) or section.may_have_hindsight(sample)
+
+        return [str(section) for section in self.sections if any(applies(section, sample) for sample in samples)]
+
     def plan(self, sample: Sample, student: Sequence[Turn[Visual]], viewer: Viewer) -> tuple[Parts, ...]:
         """Each section's content."""
         contents = []

@@ -44,6 +44,9 @@ class TeacherExampleBuilder(ExampleBuilder):
         truncated = teacher != self._join(whole_base, contents)
         return Example(sample.origin, *prompts, pixels, truncated, base, contents, notes)
 
+    def headlines(self, samples: Sequence[Sample]) -> dict[str, str]:
+        return super().headlines(samples) | {"Teacher's context": ", ".join(self.context.in_use(samples)) or "none"}
+
     def check_rows(self, samples: Sequence[Sample]) -> list[str]:
         view = next((sample.view for sample in samples if sample.view), None)
         return check_view(view, samples, self.viewer) if view else []
