@@ -110,7 +110,8 @@ def _options(field: dataclasses.Field[Any], hints: dict[str, Any]) -> dict[str, 
     elif typing.get_origin(kind) is typing.Literal:
         kind, options["choices"] = str, typing.get_args(kind)
     elif isinstance(kind, enum.EnumType):
-        options["choices"], kind = [each.value for each in kind.__members__.values()], str
+        members = tuple(kind.__members__.values())
+        kind, options["choices"] = str, [each.value for each in members]
     if (default := default_of(field)) is not None:
         text = f"{options.get('help', '')} (default: {default!r})"
         options["help"] = text.replace("%%", "%").replace("%", "%%")
