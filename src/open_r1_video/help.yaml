@@ -52,11 +52,7 @@ sft:
           --jsonl_path rows.csv --eval_ratio 0.1 --output_dir output/sft
 
     Train on the replies in the data.
-  flags:
-    - *rows
-    - *frames
-    - What it learns: include_reasoning max_completion_length
-    - *training
+  flags: [*rows, *frames, What it learns: include_reasoning max_completion_length, *training]
 
 evaluate:
   settings: evaluation.config:EvaluateFlags
@@ -113,9 +109,7 @@ check-data:
       open-r1-video check-data videos --prompts_path prompts.txt
 
     Find bad rows and videos, with no model. It fails if any row is unusable.
-  flags:
-    - Rows: video_base_dir field_map answer_format prompts_path skip_videos export
-    - *frames
+  flags: [Rows: video_base_dir field_map answer_format prompts_path skip_videos export, *frames]
 
 report:
   settings: report:ReportConfig
@@ -126,8 +120,7 @@ report:
 
     Write one HTML file: a run's curves, warnings and rollouts, or an evaluation's
     scores. Several folders, or one that holds several, give a comparison.
-  flags:
-    - Flags: output max_rollouts swanlab
+  flags: [Flags: output max_rollouts swanlab]
 
 preflight:
   settings: preflight:PreflightConfig
@@ -136,8 +129,7 @@ preflight:
       open-r1-video preflight --output_dir output --min_free_gb 100
 
     Check a node before a long job: its GPUs, the ranks' connections and the disk.
-  flags:
-    - Flags: output_dir min_free_gb timeout
+  flags: [Flags: output_dir min_free_gb timeout]
 
 demo:
   settings: demo:DemoConfig
@@ -147,8 +139,7 @@ demo:
 
     Teach SmolVLM2-256M a video task by self-distillation, on a CPU, and show its
     accuracy before and after. Any other flag is passed on to sdpo.
-  flags:
-    - Flags: output_dir model_name_or_path max_steps with_answers
+  flags: [Flags: output_dir model_name_or_path max_steps with_answers]
 
 drive:
   text: |
@@ -184,9 +175,7 @@ drive evaluate:
       open-r1-video drive evaluate --model_name_or_path output/drive --data_dir held_out
 
     Measure a driving model's waypoints and replies.
-  flags:
-    - Model: model_name_or_path output_dir use_cot max_samples
-    - *driving_rows
+  flags: [Model: model_name_or_path output_dir use_cot max_samples, *driving_rows]
 
 drive predict:
   settings: driving.config:PredictConfig
@@ -195,9 +184,7 @@ drive predict:
       open-r1-video drive predict --model_name_or_path output/drive --jsonl_path new.jsonl
 
     Draw a driving model's waypoints on the frames, with its replies.
-  flags:
-    - Model: model_name_or_path output_dir question instruction max_samples
-    - *driving_rows
+  flags: [Model: model_name_or_path output_dir question instruction max_samples, *driving_rows]
 
 drive check-data:
   settings: driving.checking:CheckConfig
@@ -207,9 +194,7 @@ drive check-data:
 
     Count routes, frames, labels and rare cases, and name each fault, with no model.
     It fails if any frame is unusable.
-  flags:
-    - *driving_rows
-    - Limits: max_samples max_listed
+  flags: [*driving_rows, Limits: max_samples max_listed]
 
 drive demo:
   settings: driving.simulation.demo:DemoConfig
@@ -219,5 +204,4 @@ drive demo:
 
     Record a simulator, train a small driving model on a CPU, and let it drive. It
     needs the package's drive extra. Any other flag is passed on to drive train.
-  flags:
-    - Flags: output_dir episodes max_steps resume
+  flags: [Flags: output_dir episodes max_steps resume]

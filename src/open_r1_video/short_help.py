@@ -34,9 +34,13 @@ def page(command: str, subcommand: str) -> str:
 
 
 @functools.cache
+def _statements(module: str) -> list[ast.stmt]:
+    return ast.parse((_PACKAGE / f"{module.replace('.', '/')}.py").read_bytes()).body
+
+
 def _fields(module: str, name: str) -> dict[str, ast.Call]:
     """The call that declares each field of a class, or of its bases in this package."""
-    for node in ast.parse((_PACKAGE / f"{module.replace('.', '/')}.py").read_bytes()).body:
+    for node in _statements(module):
         if isinstance(node, ast.ImportFrom) and any(each.name == name for each in node.names):
             package, _, source = str(node.module).partition(".")
             return _fields(source, name) if package == _PACKAGE.name else {}
