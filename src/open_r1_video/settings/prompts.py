@@ -65,6 +65,10 @@ class View(Settings, metaclass=_AppliesVideoDefaults):
         if self.max_pixels < self.min_pixels:
             raise UserError(f"--max_pixels {self.max_pixels} is below --min_pixels {self.min_pixels}")
 
+    def describe(self) -> str:
+        size = f" of at most {self.max_pixels:,} pixels" if self.max_pixels != View.max_pixels else ""
+        return f"{self.fps:g} a second, up to {self.max_frames}{size}, in {self.max_video_tokens:,} tokens"
+
 
 @dataclass
 class TextSettings(Settings):
@@ -103,7 +107,7 @@ class DecoderSettings(Settings):
 
     video_timeout: float = setting(DEFAULT_TIMEOUT, "Seconds that the decoder may take on one video.")
     frame_cache_dir: str | None = setting(None, "Keep decoded frames in this folder, for later epochs and runs.")
-    frame_cache_gb: float = setting(50.0, "The size of that cache. The entries used longest ago give way.")
+    frame_cache_gb: float = setting(50.0, "The size of that cache. Least recently used entries are evicted.")
 
     def check(self) -> None:
         require_positive(self, "video_timeout", "frame_cache_gb")
