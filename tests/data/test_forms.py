@@ -221,6 +221,13 @@ def test_an_ordinary_file_gives_what_a_clean_one_does(tmp_path, data):
     assert_plain(load_file(tmp_path / "rows"), 2)
 
 
+@pytest.mark.parametrize("question", ["£5 or €5?", "½ or ¼?", "α β γ"])
+def test_utf_8_is_never_guessed_at(tmp_path, question):
+    """charset_normalizer alone takes each of these files for Japanese or Korean."""
+    (tmp_path / "rows.csv").write_text(f"question,answer\n{question},{question}\n", encoding="utf-8")
+    assert load_file(tmp_path / "rows.csv").samples[0].answer == question
+
+
 def test_chinese_windows_text_is_read_and_the_guess_is_said(tmp_path, capsys):
     (tmp_path / "rows.csv").write_bytes("question,answer\n视频里的人在做什么？,他正在厨房里做饭\n".encode("gbk"))
     assert load_file(tmp_path / "rows.csv").samples[0].answer == "他正在厨房里做饭"
