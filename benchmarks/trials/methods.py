@@ -21,7 +21,8 @@ class Method(NamedTuple):
 
 def settings_for(method: Method, shared: Mapping[str, Any], replies: int, group: int) -> dict[str, Any]:
     """Those of `shared` that its trainer knows. A micro-batch, too, holds as many replies for each."""
-    known = {each.name for each in dataclasses.fields(TRAINERS[method.trainer].config_class)}
+    kind = TRAINERS[method.trainer].config_class
+    known = {each.name for each in dataclasses.fields(kind)} - set(kind.unused_settings)
     each_row = group if method.trainer == "grpo" else 1
     return {
         **{name: value for name, value in shared.items() if name in known},

@@ -107,18 +107,14 @@ def test_the_waypoints_weight_and_the_share_of_safety(tiny, media, tmp_path):
         ({"crop_bottom": 1.0}, "--crop_bottom must be at least 0 and below 1"),
         ({"turn_weight": 0}, "--turn_weight must be a number above 0"),
         ({"full_vision": True, "freeze_vision": True}, "only one of --full_vision and --freeze_vision"),
-        ({"feature_cache_dir": "features", "freeze_vision": True}, "--feature_cache_dir does not apply to driving"),
-        ({"video_dir": ".", "prompts_path": __file__}, "--video_dir does not apply to driving"),
+        ({"feature_cache_dir": "features", "freeze_vision": True}, "--feature_cache_dir does not apply to Driving"),
+        ({"video_dir": ".", "prompts_path": __file__}, "--video_dir does not apply to Driving"),
+        ({"frame_cache_dir": "frames"}, "--frame_cache_dir does not apply to Driving"),
     ],
 )
 def test_a_setting_that_cannot_take_effect_is_refused(media, tmp_path, settings, message):
     with pytest.raises(UserError, match=message):
         make_trainer("no model", [scene_row(0)], media, tmp_path, method="drive", **settings)
-
-
-def test_a_video_setting_that_the_first_release_took_is_a_warning(tiny, media, tmp_path, capsys):
-    make_trainer(tiny(), [scene_row(0)], media, tmp_path, method="drive", frame_cache_dir=str(tmp_path / "frames"))
-    assert "--frame_cache_dir has no effect on Driving runs" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -59,6 +59,7 @@ TRAINING = {
     "sft": ("sft", _COMMON | _EVALUATED | {"max_completion_length": 100}),
     "driving": ("drive train", _COMMON | _EVALUATED | _DRIVING | {"save_strategy": "no"}),
 }
+del TRAINING["driving"][1]["prompt_template"]  # the stored runs recorded it, but it had no effect and is refused now
 ZERO3 = _COMMON | _EMA | {"deepspeed": "data/zero3.json"}
 
 _DRIVEN = {"model_name_or_path": "driving", "jsonl_path": "data/scenes.jsonl", "max_new_tokens": 6, "num_workers": 0}

@@ -57,7 +57,9 @@ def test_a_run_resumes_with_the_settings_that_it_recorded(name, way, stored):
     lines, before = (runs.read_lines(run / "metrics.jsonl") for run in (stored / name, released(stored, name)))
     assert lines[0] == before[0]  # it holds timings, so the run did not start afresh
     was, now = (yaml.safe_load((run / "config.yaml").read_bytes()) for run in (released(stored, name), stored / name))
-    kept = ("teacher", "learning_rate", "eval_ratio", "prompt_template", "min_pixels")
+    kept = ["teacher", "learning_rate", "eval_ratio", "min_pixels"]
+    if name != "driving":
+        kept.append("prompt_template")
     assert [now.get(each) for each in kept] == [was.get(each) for each in kept]
     if command == "sdpo":
         expected = scores(released(stored, name))

@@ -42,6 +42,7 @@ SFT_SETTINGS = {name: value for name, value in SETTINGS.items() if "frames" not 
     "max_completion_length": 200
 }
 DRIVE_SETTINGS = SFT_SETTINGS | {"max_completion_length": 6, "learning_rate": 0.01, "lora_dropout": 0}
+del DRIVE_SETTINGS["prompt_template"]
 
 
 class StopAt(TrainerCallback):

@@ -22,6 +22,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from open_r1_video import evaluate, sft
 from open_r1_video.data.formats.files import read_lines
 from open_r1_video.data.messages import Turn
+from open_r1_video.errors import UserError
 
 TURNS = ["<video>Who?", "A man.", "Where?", "<think]Look.</think\n<answer]Here", "Why?", "No idea <|im_end|>"]
 DIALOGUE = {
@@ -110,6 +111,12 @@ def test_a_resumed_run_equals_an_unbroken_one_and_a_long_reply_is_never_cut(tiny
         ("none", "no answer to "),
         ("long", "its reply has"),
     ]
+
+
+@pytest.mark.parametrize("flag", ["temperature", "num_generations"])
+def test_a_sampling_flag_is_refused(flag):
+    with pytest.raises(UserError, match=f"--{flag} does not apply to SFT"):
+        sft.main(["--model_name_or_path=unread", f"--{flag}=2"])
 
 
 @pytest.mark.slow

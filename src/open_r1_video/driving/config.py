@@ -11,7 +11,6 @@ from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import UserError, require_at_least, require_positive
 from open_r1_video.settings.fields import default_workers, listed, setting
 
-# A run's settings that mean nothing here. They are refused, not ignored.
 _UNUSED = (
     "dry_run",
     "dataset_name",
@@ -31,6 +30,9 @@ _UNUSED = (
     "video_dir",
     "prompts_path",
     "clip_seconds",
+    "video_defaults",
+    *("temperature", "num_generations", "prompt_template", "answer_format", "encoding", "video_extension"),
+    *("fps", "frames_fps", "max_frames", "max_video_tokens", "video_timeout", "frame_cache_dir", "frame_cache_gb"),
 )
 
 
@@ -40,10 +42,7 @@ class DrivingConfig(Design, DrivingData, RunConfig):
     best_metric: ClassVar[tuple[str, bool]] = "ade", False
     lora_learning_rate: ClassVar[float] = 3e-5  # SimLingo's
     keeps_starting_prompt: ClassVar[bool] = False
-    ignored_settings: ClassVar[tuple[str, ...]] = (
-        *("temperature", "num_generations", "prompt_template", "answer_format", "encoding", "video_extension"),
-        *("fps", "frames_fps", "max_frames", "max_video_tokens", "video_timeout", "frame_cache_dir", "frame_cache_gb"),
-    )
+    unused_settings: ClassVar[tuple[str, ...]] = _UNUSED
 
     eval_data_dir: str | None = setting(None, "Folders to evaluate on during training.")
     eval_ratio: float | str | None = setting(
@@ -77,8 +76,6 @@ class DrivingConfig(Design, DrivingData, RunConfig):
         require_positive(self, "waypoint_loss_weight", *(f"{name}_weight" for name in CASES))
         if self.full_vision and self.freeze_vision:
             raise UserError("give only one of --full_vision and --freeze_vision")
-        if unused := [name for name in _UNUSED if getattr(self, name)]:
-            raise UserError(f"--{unused[0]} does not apply to driving")
         if self.load_best_model_at_end:  # Trainer would load the backbone alone
             raise UserError("--load_best_model_at_end does not apply to driving: use the run's best_checkpoint")
 

@@ -65,8 +65,7 @@ class RunConfig(
     # The default with LoRA: an adapter starts at zero, and barely moves at a rate that suits all weights.
     lora_learning_rate: ClassVar[float] = 1e-4
     keeps_starting_prompt: ClassVar[bool] = True  # and frames, where the run starts from one of our models
-    # Settings that this method has no use for. The first release took them, so they are a warning and not an error.
-    ignored_settings: ClassVar[tuple[str, ...]] = ()
+    unused_settings: ClassVar[tuple[str, ...]] = ()  # inherited ones that mean nothing to this method; they are refused
 
     # TrainingArguments' own, with other defaults.
     output_dir: str = setting("trainer_output", "Where the model, checkpoints and logs go.")
@@ -134,6 +133,9 @@ class RunConfig(
         for name in ("fsdp", "label_smoothing_factor", "auto_find_batch_size", "save_on_each_node"):
             if getattr(self, name):
                 raise UserError(f"--{name} is not supported")
+        for name in self.unused_settings:
+            if getattr(self, name) != getattr(type(self), name):
+                raise UserError(f"--{name} does not apply to {self.method} runs")
         if self.use_vllm and not self.workload.samples:
             raise UserError(f"--use_vllm is for methods that train on sampled replies, and {self.method} does not")
 
@@ -141,10 +143,6 @@ class RunConfig(
     def workload(self) -> Workload:
         """What the method asks of the engine, beyond one step on each batch with one set of weights."""
         return Workload()
-
-    def ignored_flags(self) -> list[str]:
-        """Those of `ignored_settings` that were changed."""
-        return [f"--{name}" for name in self.ignored_settings if getattr(self, name) != getattr(type(self), name)]
 
     def headlines(self) -> dict[str, object]:
         """The method's lines of the banner."""

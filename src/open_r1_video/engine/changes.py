@@ -104,7 +104,8 @@ def changed_settings(checkpoint: Path, args: RunConfig) -> list[Change]:
     if "output_dir" in was:  # what a whole record lacks was added since; an uploaded one is left without its text
         own = set(dataclasses.fields(args)) - set(dataclasses.fields(TrainingArguments))
         was = {each.name: each.default for each in own if each.default is not dataclasses.MISSING} | was
-    names = [name for name in sorted(was) if name in now and (args.use_peft or name not in _LORA_SETTINGS)]
+    unused = args.unused_settings if args.use_peft else (*args.unused_settings, *_LORA_SETTINGS)
+    names = [name for name in sorted(was) if name in now and name not in unused]
     changed = (name for name in names if _meaning(name, was[name]) != _meaning(name, now[name]))
     return [Change(name, was[name], now[name], effect_of(name)) for name in changed]
 

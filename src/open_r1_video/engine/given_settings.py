@@ -63,7 +63,11 @@ def _settings_of(kind: type[RunConfig], checkpoint: Path) -> Values:
 
 def _read(kind: type[RunConfig], config: str) -> Values:
     values = cli.parse_settings(kind, [f"--config={config}"], None)
-    derived = _derived(kind, values) if _is_recorded(values) else {}
+    if not _is_recorded(values):
+        return values
+    # Earlier releases accepted unused settings, and recorded them.
+    values = {name: value for name, value in values.items() if name not in kind.unused_settings}
+    derived = _derived(kind, values)
     return {name: value for name, value in values.items() if name not in derived or derived[name] != value}
 
 

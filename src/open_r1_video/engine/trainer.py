@@ -140,8 +140,7 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
             raise UserError("--judge_api_base does nothing without held-out rows or a judge reward")
         if args.score_func and held_out is None and not args.workload.samples:
             raise UserError("--score_func does nothing without held-out rows, as this method samples no replies")
-        warnings = [f"{flag} has no effect on {args.method} runs." for flag in args.ignored_flags()]
-        warnings += warnings_about(rows, self.builder)
+        warnings = warnings_about(rows, self.builder)
         self.check_rows(args, self.builder, rows)
         for note in (*args.notes, *(f"Warning: {warning}" for warning in warnings)):
             notify(note)

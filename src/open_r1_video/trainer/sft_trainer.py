@@ -32,7 +32,7 @@ from open_r1_video.settings.prompts import PromptConfig
 @dataclass(repr=False)
 class SFTConfig(RunConfig):
     method: ClassVar[str] = "SFT"
-    ignored_settings: ClassVar[tuple[str, ...]] = "temperature", "num_generations"
+    unused_settings: ClassVar[tuple[str, ...]] = "temperature", "num_generations"
 
     include_reasoning: bool = setting(True, "Learn the rows' reasoning, and not only their answers.")
     max_completion_length: int = setting(4096, "Tokens in a reply. A row with a longer one is skipped.")
