@@ -4,6 +4,7 @@ import dataclasses
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 if not __package__:  # run by path: import the package, and keep its modules from hiding others
@@ -12,6 +13,8 @@ if __name__ == "__main__":  # before the imports, which take seconds
     from open_r1_video.cli import answer_help
 
     sys.argv[1:] = answer_help(Path(__file__).stem, sys.argv[1:])
+
+from accelerate import PartialState
 
 from open_r1_video import cli, outputs
 from open_r1_video.data.dataset import SampleSet, Skip, load_sources
@@ -30,7 +33,6 @@ from open_r1_video.evaluation.config import EvaluateConfig, EvaluateFlags
 from open_r1_video.evaluation.folder import make_folder
 from open_r1_video.evaluation.holes import IncompleteError
 from open_r1_video.evaluation.local import LocalModel
-from open_r1_video.evaluation.ranks import process_group, rank
 from open_r1_video.evaluation.results import require_whole, subset_of, write_results
 from open_r1_video.evaluation.run_table import save_for_card
 from open_r1_video.evaluation.self_eval_flags import translate
@@ -58,19 +60,27 @@ def main(argv: Sequence[str] | None = None) -> Json:
         return compare_saved(args, "output_dir" in given)
 
     grader = Grader(args.group(GradingSettings), args.output_dir)
-    with process_group():
-        if not args.benchmark:
-            data = load_rows(args)
-            return evaluate(open_model(args), grader, data, args, given)
-        model = open_model(args)  # a wrong name should not wait for the downloads
-        summaries, failures = {}, []
-        for name, benchmark, data, own_args in suite.prepare(args):
-            notify(f"== {name}")
-            try:
-                summaries[name] = evaluate(model, grader, data, own_args, given, benchmark)
-            except IncompleteError as error:  # the other benchmarks can still be scored
-                failures.append(f"{name}: {error}")
-        results = suite.write_table(summaries, args) if summaries and rank() == 0 else {}
+    # Each rank holds a whole model and exchanges only replies, so gloo will do. One may finish hours before another.
+    ranks = PartialState(cpu=True, timeout=timedelta(days=1))
+    if args.benchmark:
+        results = evaluate_benchmarks(grader, args, given)
+    else:
+        data = load_rows(args)
+        results = evaluate(open_model(args), grader, data, args, given)
+    ranks.destroy_process_group()  # not after an error, when it would wait for the other ranks
+    return results
+
+
+def evaluate_benchmarks(grader: Grader, args: EvaluateConfig, given: Collection[str]) -> Json:
+    model = open_model(args)  # a wrong name should not wait for the downloads
+    summaries, failures = {}, []
+    for name, benchmark, data, own_args in suite.prepare(args):
+        notify(f"== {name}")
+        try:
+            summaries[name] = evaluate(model, grader, data, own_args, given, benchmark)
+        except IncompleteError as error:  # the other benchmarks can still be scored
+            failures.append(f"{name}: {error}")
+    results = suite.write_table(summaries, args) if summaries and PartialState().is_main_process else {}
     if failures:
         raise UserError(" ".join(failures))
     return results
@@ -100,7 +110,7 @@ def evaluate(
         replies, settings = regrading.saved_replies(source, rows, data, args), regrading.settings_after(source, args)
     problems = problems_by_id(data.samples)
     advice = control.advise(model, replies, swaps, rows, data, args) if model and args.teacher_gap else ""
-    if rank() > 0:
+    if not PartialState().is_main_process:
         return {}
 
     data.skipped += {each.origin.number: each for each in replies[STUDENT] if isinstance(each, Skip)}.values()
@@ -129,7 +139,7 @@ def check_prompts(
         notify(f"Warning: {warning}")
     if args.teacher_gap:
         gap_rows.check_view(model.builder, asked[TEACHER], args, given)
-    if rank() == 0:
+    if PartialState().is_main_process:
         warn_of_overrides(model.builder, data.samples, given)
 
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from accelerate import PartialState
+from accelerate.utils import gather_object
 from tqdm import tqdm
 
 from open_r1_video.data.dataset import Skip
@@ -16,7 +18,6 @@ from open_r1_video.evaluation import fingerprints, recorded
 from open_r1_video.evaluation.builder import EvaluationBuilder
 from open_r1_video.evaluation.conditions import STUDENT, TEACHER, weights_of
 from open_r1_video.evaluation.config import EvaluateConfig
-from open_r1_video.evaluation.ranks import gather, process_group, rank, world_size
 from open_r1_video.runs.trained_on import TrainedOn
 from open_r1_video.scores.records import Record
 from open_r1_video.settings.context import TeacherView
@@ -62,29 +63,29 @@ def collect(
 ) -> Replies:
     """Each condition's replies in the data's order, repeat after repeat, on every rank."""
     sections = {TEACHER: load_sections(args.context_sections)}  # the other conditions show one part each
-    with process_group():
-        # Rank 0 alone decides what is saved and what is new, as nodes may hold their own copies of the files.
-        [(folder, keys, saved)] = gather([] if rank() else [_plan(model, views, sections, args)])
-        samples = dict(zip(keys, _in_order(views, args), strict=True))
-        passes: dict[tuple[str, int], list[_Key]] = {}
-        asking = {key.request: key for key in reversed(keys)}
-        for key in [key for key in keys if key not in saved and asking[key.request] == key][rank() :: world_size()]:
-            passes.setdefault((key.view, key.repeat), []).append(key)
+    rank, ranks = PartialState().process_index, PartialState().num_processes
+    # Rank 0 alone decides what is saved and what is new, as nodes may hold their own copies of the files.
+    [(folder, keys, saved)] = gather_object([] if rank else [_plan(model, views, sections, args)])
+    samples = dict(zip(keys, _in_order(views, args), strict=True))
+    passes: dict[tuple[str, int], list[_Key]] = {}
+    asking = {key.request: key for key in reversed(keys)}
+    for key in [key for key in keys if key not in saved and asking[key.request] == key][rank::ranks]:
+        passes.setdefault((key.view, key.repeat), []).append(key)
 
-        folder.mkdir(parents=True, exist_ok=True)
-        file, new = folder / f"rank-{rank()}.jsonl", []
-        with file.open("a") as log:
-            log.write("\n")  # a kill may have cut the last line
-        with tqdm(total=sum(map(len, passes.values())), unit="row", dynamic_ncols=True, disable=rank() > 0) as bar:
-            for (condition, repeat), waiting in passes.items():
-                asked = [samples[key].without_context() if condition == STUDENT else samples[key] for key in waiting]
-                replies = model.answer(asked, weights_of(condition), repeat, sections.get(condition, ()))
-                for key, reply in zip(waiting, replies, strict=True):
-                    if not isinstance(reply, Skip):  # a skipped row is tried again
-                        write_lines(file, [{**key._asdict(), **reply}], "a")
-                    new.append((key, reply))
-                    bar.update()
-        done = saved | dict(gather(new))
+    folder.mkdir(parents=True, exist_ok=True)
+    file, new = folder / f"rank-{rank}.jsonl", []
+    with file.open("a") as log:
+        log.write("\n")  # a kill may have cut the last line
+    with tqdm(total=sum(map(len, passes.values())), unit="row", dynamic_ncols=True, disable=rank > 0) as bar:
+        for (condition, repeat), waiting in passes.items():
+            asked = [samples[key].without_context() if condition == STUDENT else samples[key] for key in waiting]
+            replies = model.answer(asked, weights_of(condition), repeat, sections.get(condition, ()))
+            for key, reply in zip(waiting, replies, strict=True):
+                if not isinstance(reply, Skip):  # a skipped row is tried again
+                    write_lines(file, [{**key._asdict(), **reply}], "a")
+                new.append((key, reply))
+                bar.update()
+    done = saved | dict(gather_object(new))
 
     replies_to: Replies = {condition: [] for condition in views}
     for key in keys:

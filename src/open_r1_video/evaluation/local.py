@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
+from accelerate import PartialState
 from transformers import PreTrainedModel
 
 from open_r1_video.data.dataset import Skip
@@ -19,7 +20,6 @@ from open_r1_video.evaluation import fingerprints
 from open_r1_video.evaluation.builder import EvaluationBuilder
 from open_r1_video.evaluation.conditions import BASE, STUDENT, TEACHER
 from open_r1_video.evaluation.config import EvaluateConfig
-from open_r1_video.evaluation.ranks import world_size
 from open_r1_video.generation import vllm_setup
 from open_r1_video.generation.answering import FORCING_ROOM, answer_all
 from open_r1_video.generation.vllm_engine import VllmEngine
@@ -63,7 +63,8 @@ class LocalModel:
         if args.use_vllm:
             vllm_setup.require_usable(args, family, tokens)
             vllm_setup.require_runnable(family, self.device)
-            if world_size() > 1:  # ranks must start theirs together, and one without rows would never get to it
+            # Ranks must start their engines together, and one without rows would never start its own.
+            if PartialState().num_processes > 1:
                 self._engine()
 
     def identity(self) -> object:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from accelerate import PartialState
+
 from open_r1_video import outputs
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.evaluation import holes
@@ -19,7 +21,6 @@ from open_r1_video.evaluation.folder import (
     skipped_file,
     write_result,
 )
-from open_r1_video.evaluation.ranks import rank
 from open_r1_video.evaluation.run_table import run_table
 from open_r1_video.evaluation.summary import print_summary, reply_shares, summarize
 from open_r1_video.scores.records import Json, Records, predictions_file
@@ -50,7 +51,7 @@ def require_whole(records: Records, data: SampleSet, args: EvaluateConfig) -> li
     if not refused:
         return [*in_skipped, *in_records]
     file = Path(args.output_dir, UNSCORED_FILE)
-    if rank() == 0:
+    if PartialState().is_main_process:
         failed = [record for record in records if record.missing or record.judge_error]
         lines = [*map(holes.skipped_line, lost), *({"id": r.id, "reason": r.judge_error or "no reply"} for r in failed)]
         outputs.write_text(file, as_lines(lines), overwrite=True)

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from accelerate import PartialState
+
 from open_r1_video import outputs
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.errors import UserError, notify
@@ -17,7 +19,6 @@ from open_r1_video.evaluation.benchmarks.scores import table
 from open_r1_video.evaluation.comparison import compare, read_scores
 from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.evaluation.folder import PREDICTIONS_FILE, keep_result, make_folder
-from open_r1_video.evaluation.ranks import rank_zero_first
 from open_r1_video.scores.records import Json
 from open_r1_video.settings.fields import listed
 from open_r1_video.settings.secrets import without_secrets
@@ -33,7 +34,7 @@ def prepare(args: EvaluateConfig) -> list[tuple[str, Benchmark, SampleSet, Evalu
         raise UserError(f"--compare {listed(args.compare)[0]} has no scores for {' or '.join(folders)}")
     make_folder(args.output_dir)
     prepared = []
-    with rank_zero_first():
+    with PartialState().main_process_first():  # the other ranks then find its downloads
         for name, folder in folders.items():
             benchmark = BENCHMARKS[name]
             copy = open_copy(benchmark, folder, args.benchmark_dir)
