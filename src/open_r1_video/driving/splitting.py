@@ -1,6 +1,5 @@
 """Which episodes a driving run holds out. They go whole, as neighbouring frames are nearly the same."""
 
-import random
 from collections.abc import Collection, Sequence
 
 from open_r1_video.config_files import read_yaml
@@ -11,7 +10,7 @@ from open_r1_video.driving.config import DrivingConfig
 from open_r1_video.driving.data import scenes_in
 from open_r1_video.driving.scenes import SceneSource
 from open_r1_video.driving.simlingo import Frame
-from open_r1_video.engine import checkpoints
+from open_r1_video.engine import checkpoints, upgrade
 from open_r1_video.engine.arguments import data_seed
 from open_r1_video.engine.resuming import checkpoint_to_resume
 from open_r1_video.errors import UserError
@@ -23,7 +22,8 @@ def hold_out(data: SampleSet, args: DrivingConfig, seed: int, has_other_rows: bo
     """Move the held-out episodes out of `data`. With `has_other_rows` to evaluate on, they are only set aside."""
     ratio, checkpoint = args.given_eval_ratio, checkpoint_to_resume(args)
     if checkpoint and checkpoints.defaults_version(checkpoint) == 1:
-        return _move_out(data, _as_earlier_releases_chose(data, ratio, seed)) if ratio else None
+        episodes = (scene.episode for scene in scenes_in(data))
+        return _move_out(data, upgrade.version_1_held_out_episodes(episodes, ratio, seed)) if ratio else None
     if ratio == 0:
         return None
     if checkpoint:  # another seed must not bring held-out episodes into training
@@ -60,11 +60,6 @@ def _choose(scenes: Sequence[SceneSource], ratio: float | None, seed: int, train
         why = "the starting model has trained on all" if known == every else "there is only one; give rows an `episode`"
         raise UserError(f"--eval_ratio holds out whole episodes, and {why}")
     return {episode for episode, name in names.items() if name in chosen}
-
-
-def _as_earlier_releases_chose(data: SampleSet, ratio: float, seed: int) -> list[str]:
-    episodes = sorted({scene.episode for scene in scenes_in(data)})
-    return random.Random(seed).sample(episodes, min(max(round(ratio * len(episodes)), 1), len(episodes) - 1))
 
 
 def _move_out(data: SampleSet, episodes: Collection[str]) -> SampleSet | None:

@@ -2,16 +2,14 @@
 
 import dataclasses
 import functools
-import json
 from enum import Enum
 from pathlib import Path
 from typing import NamedTuple
 
 from transformers import TrainingArguments
 
-from open_r1_video.config_files import read_yaml
+from open_r1_video.engine import upgrade
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.runs.files import CONFIG_FILE
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.data import DataConfig
 from open_r1_video.settings.distillation import DistillationSettings
@@ -97,13 +95,7 @@ def effect_of(name: str) -> Effect:
 
 
 def changed_settings(checkpoint: Path, args: RunConfig) -> list[Change]:
-    was, now = without_secrets(read_yaml(checkpoint / CONFIG_FILE)), args.recorded()
-    if (adapter := checkpoint / "adapter_config.json").exists():  # the first release did not record a `peft_config`
-        saved = json.loads(adapter.read_bytes())
-        was.update(lora_r=saved["r"], lora_alpha=saved["lora_alpha"], lora_dropout=saved["lora_dropout"])
-    if "output_dir" in was:  # what a whole record lacks was added since; an uploaded one is left without its text
-        own = set(dataclasses.fields(args)) - set(dataclasses.fields(TrainingArguments))
-        was = {each.name: each.default for each in own if each.default is not dataclasses.MISSING} | was
+    was, now = without_secrets(upgrade.recorded_settings(checkpoint, args)), args.recorded()
     unused = args.unused_settings if args.use_peft else (*args.unused_settings, *_LORA_SETTINGS)
     names = [name for name in sorted(was) if name in now and name not in unused]
     changed = (name for name in names if _meaning(name, was[name]) != _meaning(name, now[name]))

@@ -16,7 +16,7 @@ from open_r1_video.errors import UserError, notify
 from open_r1_video.outputs import set_aside
 
 FORMAT_VERSION = 1
-DEFAULTS_VERSION = 2  # raise it when a default that affects training changes, and see `inherited_settings.py`
+DEFAULTS_VERSION = 2  # raise it when a default that affects training changes, and see `upgrade.py`
 MANIFEST = "checkpoint.json"  # written last: a checkpoint without it is incomplete
 _DRAFT = "checkpoint.json.tmp"  # marks a folder that we were writing or deleting
 ADAPTER_FOLDER = "adapter"
@@ -46,10 +46,14 @@ def folder_for(output_dir: str, step: int) -> Path:
     return Path(output_dir, f"checkpoint-{step}")
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.partition("-")[2])
+
+
 def all_checkpoints(output_dir: str | Path) -> list[Path]:
     """Oldest first, whole or not."""
     folders = [path for path in Path(output_dir).glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", path.name)]
-    return sorted(folders, key=lambda path: int(path.name.partition("-")[2]))
+    return sorted(folders, key=step_of)
 
 
 def newest_whole(output_dir: str | Path) -> Path | None:

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import NotRequired, TypedDict
 
 from open_r1_video.config_files import read_yaml
-from open_r1_video.data import first_release
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.fingerprints import Fingerprints
-from open_r1_video.engine import checkpoints
+from open_r1_video.engine import upgrade
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import UserError, notify
 from open_r1_video.runs.files import CONFIG_FILE
@@ -27,7 +26,7 @@ class Record(TypedDict):
     weights: list[float]
     evaluated: list[str]  # the digests of the evaluation rows
     reserved: list[str]  # of the clips that were set aside for evaluation
-    skipped_by_first_release: list[first_release.Place] | None
+    skipped_by_first_release: list[upgrade.Place] | None
     grouped: NotRequired[bool]  # `ids` and `rows` are of the data's `groups`
 
 
@@ -83,10 +82,10 @@ class DataRecord:
             self.has_same_evaluation = not other_evaluation
             notes = ["the evaluation rows have changed, so earlier scores do not compare"] if other_evaluation else []
         else:
-            changes, leaks = self._changes_since_first_release(folder, settings.get("eval_ratio"))
+            changes, leaks = upgrade.data_changes(folder, settings.get("eval_ratio"), self.data, args)
             is_upload = "output_dir" not in settings  # which leaves the record behind
             everything = [*self.samples, *self.held_out.samples]
-            notes = [_UNCHECKED] if is_upload else first_release.read_differently(everything)
+            notes = [_UNCHECKED] if is_upload else upgrade.reader_changes(everything)
         # Flags that choose a subset say by themselves that other rows are meant.
         subset = ["max_train_samples", *(("seed", "data_seed") if args.max_train_samples else ())]
         is_meant = not leaks and any(settings.get(name) != getattr(args, name) for name in subset)
@@ -122,12 +121,6 @@ class DataRecord:
         if not leaked:
             return changes, []
         return changes, [f"{len(leaked)} rows about held-out clips are now trained on, such as {leaked[0]}"]
-
-    def _changes_since_first_release(self, folder: Path, eval_ratio: object) -> tuple[list[str], list[str]]:
-        manifest, rows, ratio = checkpoints.read_manifest(folder), self.data.epoch_size, self.args.eval_ratio
-        counted = manifest["samples"] if manifest else rows
-        changes = [f"there were {counted} training rows and are now {rows}"] if counted != rows else []
-        return changes, [f"--eval_ratio was {eval_ratio} and is now {ratio}"] if eval_ratio != ratio else []
 
 
 def _unmatched(digests: list[str], others: list[str]) -> list[int]:

@@ -2,11 +2,10 @@
 
 import dataclasses
 import shlex
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from open_r1_video.config_files import read_yaml
-from open_r1_video.engine import checkpoints, resuming
+from open_r1_video.engine import checkpoints, resuming, upgrade
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.earlier_run import adapter_settings
 from open_r1_video.engine.model_name import resolve_model
@@ -49,7 +48,7 @@ def _with_defaults_of_its_time(args: Config) -> Config:
     if not checkpoint or checkpoints.defaults_version(checkpoint) > 1:
         return args
     try:
-        resumed = args.changed(_first_defaults(args, checkpoint))
+        resumed = args.changed(upgrade.version_1_defaults(args, checkpoint, (*_PROMPT, *_FRAMES)))
     except UserError:  # they do not fit today's flags, so this is another run
         return args
     try:
@@ -57,18 +56,3 @@ def _with_defaults_of_its_time(args: Config) -> Config:
         return resumed if resuming.find_resume(resumed, requested) else args
     except UserError:  # it is raised again later, and should name only what the user changed
         return resumed
-
-
-def _first_defaults(args: RunConfig, checkpoint: Path) -> dict[str, Any]:
-    """The settings that the run left at a default which has changed since, or which is derived now."""
-    recorded, kind = read_yaml(checkpoint / CONFIG_FILE), type(args)
-    then = {name: getattr(kind, name) for name in ("learning_rate", *_PROMPT, *_FRAMES)}
-    then |= {"teacher": "live", "force_answer": False}
-    kept = {
-        name: value
-        for name, value in then.items()
-        if name in args.given and args.is_default(name) and recorded.get(name, value) == value
-    }
-    if args.given_eval_ratio is None and "eval_ratio" in recorded:
-        kept["eval_ratio"] = recorded["eval_ratio"]
-    return kept

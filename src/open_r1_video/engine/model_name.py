@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from open_r1_video.engine import checkpoints, unrecorded_weights
+from open_r1_video.engine import checkpoints, upgrade
 from open_r1_video.engine.weights_record import WeightsRecord
 from open_r1_video.errors import notify_once
 from open_r1_video.models import saved
@@ -43,11 +43,9 @@ def _has_its_weights(folder: Path) -> bool:
 
 def _final_model_is_newest(run: Path, usable: list[Path]) -> bool:
     final, newest = WeightsRecord.read(run), WeightsRecord.read(usable[-1])
-    if final is None and newest is None:
-        return unrecorded_weights.final_model(run, usable).is_newest
-    if final is None:  # its record is lost, or it was saved before there were records
-        return unrecorded_weights.same_weights(usable[-1], run) is True
-    if final.run_step is None or unrecorded_weights.step_of(usable[-1]) > final.run_step:
+    if final is None:
+        return upgrade.final_model_is_newest(run, usable)
+    if final.run_step is None or checkpoints.step_of(usable[-1]) > final.run_step:
         return False
     # An earlier step can be the newer one, in a run that was taken back to an earlier checkpoint.
     return newest is None or newest.save_number < final.save_number

@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Protocol
 
-from open_r1_video.data import first_release
 from open_r1_video.data.dataset import SampleSet, Skip, Source, load_sources
 from open_r1_video.data.formats.files import read_hub_rows
 from open_r1_video.data.formats.rows import Row, number_rows
@@ -13,8 +11,9 @@ from open_r1_video.data.held_out import AUTO_ROWS
 from open_r1_video.data.mixture import repeat_by_weight, select_sources
 from open_r1_video.data.samples import Sample, missing_field
 from open_r1_video.data.sources import make_reader, media_folder, open_data, open_mixture, open_sources
+from open_r1_video.engine import upgrade
 from open_r1_video.engine.arguments import RunConfig, data_seed
-from open_r1_video.engine.data_record import Record, read_record
+from open_r1_video.engine.data_record import read_record
 from open_r1_video.engine.resuming import checkpoint_to_resume
 from open_r1_video.engine.splitting import footage_folder, hold_out
 from open_r1_video.errors import UserError, one_line
@@ -62,9 +61,8 @@ def run_data(
         select_sources(data, read_mixture(args.mixture, "--mixture"), args.max_skipped_ratio, seed)
 
     checkpoint = checkpoint_to_resume(args)
-    record = read_record(checkpoint) if checkpoint else None
-    if checkpoint and (skipped_then := _skipped_by_first_release(args, checkpoint, record)) is not None:
-        first_release.restore_rows(data, skipped_then, sources)
+    if checkpoint:
+        upgrade.restore_rows(data, sources, checkpoint, read_record(checkpoint), args)
     held_out: SampleSet | None
     most = args.max_eval_samples
     if args.eval_jsonl_path or args.eval_mixture or evaluation is not None:
@@ -78,10 +76,10 @@ def run_data(
     if add_targets:
         add_targets(data)
     data.keep_random(args.max_train_samples, seed)
-    first_release.remove_stand_ins(data)
+    upgrade.remove_placeholders(data)
     if held_out is not None:
         held_out.keep_random(most, seed)
-        first_release.remove_stand_ins(held_out)
+        upgrade.remove_placeholders(held_out)
         if args.given["eval_strategy"] == "no" and evaluation is None:
             data.warnings.append("--eval_strategy is no, so the evaluation rows are not used during training.")
         if held_out.skipped:
@@ -130,16 +128,6 @@ def _skip_unmeasurable(args: RunConfig, data: SampleSet, teacher: TeacherRows | 
             why = missing_field("no answer to grade against, and nothing more for the teacher to see", sample.row)
             data.skipped.append(Skip(sample.origin, one_line(why)))
     data.samples = kept
-
-
-def _skipped_by_first_release(
-    args: RunConfig, checkpoint: Path, record: Record | None
-) -> set[first_release.Place] | None:
-    """None unless the first release began this run. The list goes by lines, so it does not outlast other data."""
-    if record is None:
-        return first_release.skipped_at_start(checkpoint.resolve().parent)
-    places = record["skipped_by_first_release"]
-    return None if places is None or args.allow_changed_data else {(file, line) for file, line in places}
 
 
 def _train_sources(args: RunConfig, dataset: Collection[Mapping[str, object]] | None) -> list[Source]:

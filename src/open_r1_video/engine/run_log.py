@@ -4,9 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip
-from open_r1_video.data.formats.files import read_lines
-from open_r1_video.engine import hub_token
+from open_r1_video.data.dataset import SampleSet, Skip
+from open_r1_video.engine import hub_token, upgrade
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import notify
 from open_r1_video.runs.files import METRICS_FILE, WARNINGS_FILE, RunFiles, write_config
@@ -35,11 +34,9 @@ class RunLog:
         """Go on counting the rows that were skipped up to this checkpoint."""
         if (folder / _SKIPPED_STATE).is_file():
             numbers = set(json.loads((folder / _SKIPPED_STATE).read_bytes()))
-            origins = (sample.origin for sample in data.samples if sample.origin.number in numbers)
-        else:  # an earlier release's checkpoint has only the run's own list
-            ids = {str(line.get("id")) for line in read_lines(folder.parent / SKIPPED_FILE)}
-            origins = (sample.origin for sample in data.samples if str(sample.origin.id) in ids)
-        self._skipped_before_resume = {origin.number for origin in origins}
+            self._skipped_before_resume = numbers & {sample.origin.number for sample in data.samples}
+        else:
+            self._skipped_before_resume = upgrade.skipped_numbers(folder, data)
 
     def open(self, step: int, unusable: Sequence[Skip]) -> None:
         """`step` is 0, or the one being resumed. `unusable` are the rows that were skipped at start-up."""

@@ -4,13 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from open_r1_video.config_files import read_yaml
-from open_r1_video.data import first_split
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.fingerprints import Fingerprints
 from open_r1_video.data.groups import group_names
 from open_r1_video.data.held_out import choose_held_out, move_out, with_same_clips
 from open_r1_video.data.samples import Sample
-from open_r1_video.engine import checkpoints
+from open_r1_video.engine import checkpoints, upgrade
 from open_r1_video.engine.arguments import RunConfig, data_seed
 from open_r1_video.engine.data_record import read_record
 from open_r1_video.errors import UserError
@@ -40,7 +39,7 @@ def hold_out(
     is_as_before = checkpoint and settings.get("eval_ratio") == args.eval_ratio
     seed = data_seed(settings if is_as_before else vars(args))
     if checkpoint and is_as_before and ratio and checkpoints.defaults_version(checkpoint) == 1:
-        taken = first_split.choose_as_at_first(data, ratio, seed)
+        taken = upgrade.version_1_held_out(data, ratio, seed)
     else:
         taken = choose_held_out(data, ratio, seed, is_measurable, trained)
     if checkpoint and is_as_before:
@@ -74,6 +73,6 @@ def _as_before(args: RunConfig, data: SampleSet, checkpoint: Path, chosen: list[
         return chosen
     if not reserved:  # it has trained on everything
         return []
-    grouping = first_split.groups_by_path if checkpoints.defaults_version(checkpoint) == 1 else group_names
+    grouping = upgrade.groups_by_path if checkpoints.defaults_version(checkpoint) == 1 else group_names
     names = grouping(data.samples)
     return with_same_clips(data, lambda sample: not reserved.isdisjoint(clips(sample)), names) or chosen

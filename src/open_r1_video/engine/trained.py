@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import PreTrainedModel
 
 from open_r1_video.config_files import read_yaml
-from open_r1_video.engine import checkpoints, starting_model, unrecorded_weights, weights_record
+from open_r1_video.engine import checkpoints, starting_model, upgrade, weights_record
 from open_r1_video.engine.model_name import checkpoints_with_weights, resolve_model
 from open_r1_video.engine.weights_record import WeightsRecord
 from open_r1_video.errors import UserError, notify
@@ -83,7 +83,7 @@ class Trained:
         if file and (record := WeightsRecord.parse(file)):
             return record
         usable = checkpoints_with_weights(self.run) if self.run else []
-        return unrecorded_weights.record_of(Path(self.name), self.run, usable, self.recorded, self.manifest)
+        return upgrade.weights_record(Path(self.name), self.run, usable, self.recorded, self.manifest)
 
     @property
     def manifest(self) -> checkpoints.Manifest | None:
