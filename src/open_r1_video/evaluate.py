@@ -1,6 +1,7 @@
 """Score a run against its base, or any checkpoint, adapter or served model on data files or benchmarks by name."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -18,9 +19,11 @@ from accelerate import PartialState
 
 from open_r1_video import cli, outputs
 from open_r1_video.data.dataset import SampleSet, Skip, load_sources
+from open_r1_video.data.groups import keys_of
 from open_r1_video.data.mixture import select_sources
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.sources import open_data
+from open_r1_video.engine.model_name import resolve_model
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation import control, gap_rows, regrading
 from open_r1_video.evaluation.benchmarks import suite
@@ -55,7 +58,9 @@ def main(argv: Sequence[str] | None = None) -> Json:
             raise UserError(f"give one model, and the rest as flags; {words[-1]} is one too many")
         flags["model_name_or_path"] = words[0]
     given = translate(flags)
-    args = EvaluateConfig.of(given)
+    name = os.path.expanduser(given.get("model_name_or_path") or "")
+    weights = "" if given.get("api_base") else resolve_model(name)
+    args = EvaluateConfig.of(given, weights)
     if args.only_compares:
         return compare_saved(args, "output_dir" in given)
 
@@ -63,16 +68,15 @@ def main(argv: Sequence[str] | None = None) -> Json:
     # Each rank holds a whole model and exchanges only replies, so gloo will do. One may finish hours before another.
     ranks = PartialState(cpu=True, timeout=timedelta(days=1))
     if args.benchmark:
-        results = evaluate_benchmarks(grader, args, given)
+        results = evaluate_benchmarks(open_model(args, weights), grader, args, given)
     else:
         data = load_rows(args)
-        results = evaluate(open_model(args), grader, data, args, given)
+        results = evaluate(open_model(args, weights), grader, data, args, given)
     ranks.destroy_process_group()  # not after an error, when it would wait for the other ranks
     return results
 
 
-def evaluate_benchmarks(grader: Grader, args: EvaluateConfig, given: Collection[str]) -> Json:
-    model = open_model(args)  # a wrong name should not wait for the downloads
+def evaluate_benchmarks(model: Model | None, grader: Grader, args: EvaluateConfig, given: Collection[str]) -> Json:
     summaries, failures = {}, []
     for name, benchmark, data, own_args in suite.prepare(args):
         notify(f"== {name}")
@@ -99,7 +103,8 @@ def evaluate(
     subset, settings = subset_of(data, benchmark), vars(args)
     make_folder(args.output_dir)
     require_whole((), data, args)  # before the weights load
-    rows = describe_rows(data.samples, model.trained_on.includes(data.samples) if model else ())
+    keys = keys_of(data.samples)
+    rows = describe_rows(data.samples, model.trained_on.includes(data.samples, keys) if model else (), keys)
     asked = to_ask(data, args)
     swaps = control.swaps_for(asked, rows, args)
     if model:
@@ -155,8 +160,8 @@ def compare_saved(args: EvaluateConfig, saves: bool) -> Json:
     return comparison
 
 
-def open_model(args: EvaluateConfig) -> Model | None:
-    return None if args.predictions else ServedModel(args) if args.api_base else LocalModel(args)
+def open_model(args: EvaluateConfig, weights: str) -> Model | None:
+    return None if args.predictions else ServedModel(args) if args.api_base else LocalModel(args, weights)
 
 
 def load_rows(args: EvaluateConfig) -> SampleSet:

@@ -19,17 +19,12 @@ from open_r1_video.trainer.sdpo_trainer import SDPOConfig, SDPOTrainer
 def main(argv: Sequence[str] | None = None) -> None:
     args = command.parse(SDPOConfig, argv, __doc__)
     rows, held_out = SDPOTrainer.load_data(args)
-    family = command.announce(SDPOTrainer, args, rows, held_out)
+    checked = command.announce(SDPOTrainer, args, rows, held_out)
     if args.dry_run:
         return
     with command.running(args):
-        trainer = SDPOTrainer(
-            str(args.model_name_or_path),
-            args=args,
-            train_dataset=rows,
-            eval_dataset=held_out,
-            processing_class=family.processor,
-        )
+        model = str(args.model_name_or_path)
+        trainer = SDPOTrainer(model, args=args, train_dataset=rows, eval_dataset=held_out, checked=checked)
         with trainer.session():
             trainer.train()
             trainer.save_model()

@@ -13,27 +13,11 @@ if __name__ == "__main__":  # before the imports, which take seconds
 
 from open_r1_video import cli
 from open_r1_video.engine import command
-from open_r1_video.trainer.sft_trainer import SFTConfig, SFTTrainer
+from open_r1_video.trainer.sft_trainer import SFTTrainer
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = command.parse(SFTConfig, argv, __doc__)
-    rows, held_out = SFTTrainer.load_data(args)
-    family = command.announce(SFTTrainer, args, rows, held_out)
-    if args.dry_run:
-        return
-    with command.running(args):
-        trainer = SFTTrainer(
-            str(args.model_name_or_path),
-            args=args,
-            train_dataset=rows,
-            eval_dataset=held_out,
-            processing_class=family.processor,
-        )
-        with trainer.session():
-            trainer.train()
-            trainer.save_model()
-    command.finish(trainer)
+    command.train(SFTTrainer, argv, __doc__)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """sdpo.py and evaluate.py, as users run them."""
 
+import contextlib
 import json
 import shutil
 import sys
@@ -13,6 +14,7 @@ from support.runs import SDPO, SETTINGS, assert_same_weights, flags, metrics, ro
 
 from open_r1_video import cli, evaluate, sdpo
 from open_r1_video.data.formats.files import read_lines
+from open_r1_video.engine import inherited_settings, resuming, trainer
 from open_r1_video.generation import answering
 from open_r1_video.trainer import SDPOConfig
 
@@ -21,6 +23,14 @@ from open_r1_video.trainer import SDPOConfig
 def basics(tiny, media, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", unlike_rows())
     return flags(model_name_or_path=tiny(), jsonl_path=data, video_base_dir=media, output_dir=tmp_path / "out")
+
+
+def test_a_command_resolves_its_run_once(basics):
+    targets = [(trainer, "load_family"), (inherited_settings, "resolve_model"), (resuming, "find_resume")]
+    with contextlib.ExitStack() as stack:
+        spies = [stack.enter_context(mock.patch.object(at, name, wraps=getattr(at, name))) for at, name in targets]
+        sdpo.main([*basics, *flags(**SETTINGS, max_steps=1)])
+    assert [spy.call_count for spy in spies] == [1, 1, 2]  # `train` looks again, once it has locked the folder
 
 
 def refusal(main, argv):

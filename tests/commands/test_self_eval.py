@@ -107,6 +107,8 @@ def test_a_revision_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
     assert parse("--model_revision v2", tmp_path).model_name_or_path == str(repository / "snapshots" / commit)
     with pytest.raises(UserError, match="cannot fetch org/model at --model_revision v3"):
         parse("--model_revision v3", tmp_path)
+    with pytest.raises(UserError, match="--temporal_fps must be"):  # before any download
+        parse("--model_revision v3 --temporal_fps 0", tmp_path)
 
 
 def test_a_datasets_test_split_is_evaluated_on(media, tmp_path, monkeypatch):

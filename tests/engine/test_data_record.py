@@ -10,7 +10,7 @@ from PIL import Image
 from support.clips import write_rows
 from support.runs import SFT_SETTINGS
 
-from open_r1_video.engine import checkpoints
+from open_r1_video.engine import checkpoints, resuming
 from open_r1_video.engine.data_record import RECORD_FILE, DataRecord
 from open_r1_video.engine.loader import RankBatches
 from open_r1_video.errors import UserError
@@ -56,6 +56,7 @@ def resume(folder, rows=None, **changes):
     if rows:
         write_rows(folder / "data/rows.jsonl", rows)
     args = config(folder, **changes)
+    args.resumed = resuming.checkpoint_to_resume(args)
     data, held_out = SFTTrainer.load_data(args)
     return (
         data,

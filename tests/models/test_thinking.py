@@ -67,7 +67,7 @@ def test_student_teacher_and_a_later_evaluation_all_follow_the_switch(tiny, medi
     assert line["teacher_prompt"].endswith(OPEN)
     for mode, ending in (("thinking", OPEN), ("direct", CLOSED)):
         given = {"model_name_or_path": str(tmp_path), "jsonl_path": "rows.jsonl", "mode": mode}
-        encode = LocalModel(EvaluateConfig.of(given)).builder.encode
+        encode = LocalModel(EvaluateConfig.of(given), str(tmp_path)).builder.encode
         assert encode.readable(encode([Turn("user", ("?",))]).ids).endswith(ending)
 
 

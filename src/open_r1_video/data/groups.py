@@ -60,9 +60,9 @@ def keys_of(samples: Sequence[Sample | Footage]) -> list[list[Key]]:
     return keys
 
 
-def group_names(samples: Sequence[Sample]) -> list[str]:
+def group_names(samples: Sequence[Sample], keys: list[list[Key]] | None = None) -> list[str]:
     """A name for each row, equal for rows about the same footage. It does not depend on the order of the rows."""
-    keys = keys_of(samples)
+    keys = keys or keys_of(samples)
     groups, names = connected(keys), dict[int, tuple[bool, str]]()
     for group, sample, own in zip(groups, samples, keys, strict=True):
         # The user's name for a group comes first, so that one more clip of it does not rename it.

@@ -12,7 +12,6 @@ from open_r1_video.driving.scenes import SceneSource
 from open_r1_video.driving.simlingo import Frame
 from open_r1_video.engine import checkpoints, upgrade
 from open_r1_video.engine.arguments import data_seed
-from open_r1_video.engine.resuming import checkpoint_to_resume
 from open_r1_video.errors import UserError
 from open_r1_video.runs.files import CONFIG_FILE
 from open_r1_video.runs.trained_on import TrainedOn
@@ -20,7 +19,7 @@ from open_r1_video.runs.trained_on import TrainedOn
 
 def hold_out(data: SampleSet, args: DrivingConfig, seed: int, has_other_rows: bool) -> SampleSet | None:
     """Move the held-out episodes out of `data`. With `has_other_rows` to evaluate on, they are only set aside."""
-    ratio, checkpoint = args.given_eval_ratio, checkpoint_to_resume(args)
+    ratio, checkpoint = args.given_eval_ratio, args.resumed
     if checkpoint and checkpoints.defaults_version(checkpoint) == 1:
         episodes = (scene.episode for scene in scenes_in(data))
         return _move_out(data, upgrade.version_1_held_out_episodes(episodes, ratio, seed)) if ratio else None

@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
@@ -98,6 +99,7 @@ class RunConfig(
     def __post_init__(self) -> None:
         self._asked_for: frozenset[str]
         self.given = {name: value for name, value in self._fields().items() if name != "hub_token"}
+        self.resumed: Path | None = None  # the checkpoint to go on from; set when the run is resolved
         self._hidden: dict[str, object] = {}
         self._check_and_derive()
         self.plan = make_plan(self.given)

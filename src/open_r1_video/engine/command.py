@@ -14,47 +14,47 @@ from open_r1_video.engine.dry_run import dry_run
 from open_r1_video.engine.failures import explaining_out_of_memory
 from open_r1_video.engine.given_settings import given_settings
 from open_r1_video.engine.inherited_settings import with_inherited_settings
-from open_r1_video.engine.trainer import VideoTrainer
+from open_r1_video.engine.trainer import CheckedModel, VideoTrainer
 from open_r1_video.engine.weights_record import evaluations_at
 from open_r1_video.errors import UserError
 from open_r1_video.models import devices
 from open_r1_video.models.example_builder import ExampleBuilder
-from open_r1_video.models.family import Family
-from open_r1_video.models.loading import load_family
+from open_r1_video.models.saved import download_revision
 from open_r1_video.scores.measures import MEASURES
 from open_r1_video.scores.verdict import verdict_of
 from open_r1_video.settings.fields import listed
+from open_r1_video.settings.self_eval import AtRevision
 
 Config = TypeVar("Config", bound=RunConfig)
 
 
 def parse(config_class: type[Config], argv: Sequence[str] | None, description: str | None) -> Config:
-    """Flags and `--config`. An `--output_dir` that holds another run is refused here, before anything slow."""
+    """Flags and `--config`, with the model and the checkpoint resolved. Refuses a folder that holds another run."""
     args = config_class(**given_settings(config_class, argv, description))
     if not args.model_name_or_path:
         raise UserError("--model_name_or_path is required")
+    if isinstance(name := args.model_name_or_path, AtRevision):
+        args = args.changed({"model_name_or_path": download_revision(name, name.revision)})
     args = with_inherited_settings(args)
     if not args.dry_run:
         if args.should_save:
             lock.require_free(args.output_dir)
-        resuming.find_resume(args, args.resume_from_checkpoint)
+        args.resumed = resuming.find_resume(args, args.resume_from_checkpoint)
     return args
 
 
-def announce(method: type[VideoTrainer], args: RunConfig, rows: SampleSet, held_out: SampleSet | None) -> Family:
+def announce(method: type[VideoTrainer], args: RunConfig, rows: SampleSet, held_out: SampleSet | None) -> CheckedModel:
     """Check the model without reading its weights, and print the banner. With `--dry_run`, print the whole plan."""
-    if not args.dry_run and (checkpoint := resuming.find_resume(args, args.resume_from_checkpoint)):
-        resuming.changes_since(checkpoint, args, rows.epoch_size)
-    family = load_family(str(args.model_name_or_path), needs_weights=not args.dry_run, base=args.base_model)
-    method.check(args, family)
-    builder = method.make_builder(args, family)
+    if args.resumed:
+        resuming.changes_since(args.resumed, args, rows.epoch_size)
+    checked = method.check_model(args, str(args.model_name_or_path))
     if args.process_index == 0:
-        shown = builder.headlines(rows.samples) if isinstance(builder, ExampleBuilder) else {}
+        shown = checked.builder.headlines(rows.samples) if isinstance(checked.builder, ExampleBuilder) else {}
         print(banner(args, rows, held_out, shown), flush=True)
         if args.dry_run:
-            print(dry_run(args, builder, rows))
-            method.check_rows(args, builder, rows)
-    return family
+            print(dry_run(args, checked.builder, rows))
+            method.check_rows(args, checked.builder, rows)
+    return checked
 
 
 @contextlib.contextmanager
@@ -109,12 +109,12 @@ def train(kind: type[VideoTrainer], argv: Sequence[str] | None, description: str
     """All of these in order, which makes a command of any method."""
     args = parse(kind.config_class, argv, description)
     rows, held_out = kind.load_data(args)
-    family = announce(kind, args, rows, held_out)
+    checked = announce(kind, args, rows, held_out)
     if args.dry_run:
         return
     with running(args):
-        model, processor = str(args.model_name_or_path), family.processor
-        trainer = kind(model, args=args, train_dataset=rows, eval_dataset=held_out, processing_class=processor)
+        model = str(args.model_name_or_path)
+        trainer = kind(model, args=args, train_dataset=rows, eval_dataset=held_out, checked=checked)
         with trainer.session():
             trainer.train()
             trainer.save_model()

@@ -14,7 +14,6 @@ from open_r1_video.data.sources import make_reader, media_folder, open_data, ope
 from open_r1_video.engine import upgrade
 from open_r1_video.engine.arguments import RunConfig, data_seed
 from open_r1_video.engine.data_record import read_record
-from open_r1_video.engine.resuming import checkpoint_to_resume
 from open_r1_video.engine.splitting import footage_folder, hold_out
 from open_r1_video.errors import UserError, one_line
 from open_r1_video.settings.context import TeacherContextConfig
@@ -60,14 +59,13 @@ def run_data(
     if args.mixture:
         select_sources(data, read_mixture(args.mixture, "--mixture"), args.max_skipped_ratio, seed)
 
-    checkpoint = checkpoint_to_resume(args)
-    if checkpoint:
-        upgrade.restore_rows(data, sources, checkpoint, read_record(checkpoint), args)
+    if args.resumed:
+        upgrade.restore_rows(data, sources, args.resumed, read_record(args.resumed), args)
     held_out: SampleSet | None
     most = args.max_eval_samples
     if args.eval_jsonl_path or args.eval_mixture or evaluation is not None:
         held_out = eval_data(args, evaluation, teacher)
-    elif held_out := hold_out(args, data, checkpoint, teacher.differs_on if teacher else None):
+    elif held_out := hold_out(args, data, args.resumed, teacher.differs_on if teacher else None):
         _skip_unmeasurable(args, held_out, teacher)
         if args.given_eval_ratio:
             held_out.require_usable(args.max_skipped_ratio)

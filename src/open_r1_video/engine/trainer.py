@@ -10,7 +10,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from peft import LoraConfig, PeftModel
@@ -71,6 +71,11 @@ Batch = TypeVar("Batch")  # a method's own micro-batch
 Optimizers = tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LambdaLR | None]
 
 
+class CheckedModel(NamedTuple):
+    family: Family
+    builder: ExampleBuilder
+
+
 @dataclass(frozen=True)
 class Prepared(Generic[Batch]):
     """This rank's share of an optimizer step."""
@@ -107,31 +112,34 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         callbacks: list[TrainerCallback] | None = None,
         optimizers: Optimizers = (None, None),
         teacher_context_config: TeacherContextConfig | None = None,
+        checked: CheckedModel | None = None,
         **settings: object,
     ) -> None:
-        """`settings`, such as `video_base_dir` or `max_pixels`, win over those in `args`."""
+        """`settings`, such as `max_pixels`, win over `args`. A command that has resolved its run passes `checked`."""
         if teacher_context_config:
             settings.update(subset(teacher_context_config, TeacherContextConfig))
         if adapter := model.active_peft_config if isinstance(model, PeftModel) else peft_config:
             flags = {"lora_r": "r", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
             settings.update({flag: getattr(adapter, name, None) for flag, name in flags.items()}, use_peft=True)
         name = os.fspath(model) if isinstance(model, str | os.PathLike) else model.name_or_path
-        args = with_inherited_settings(self.config_class.with_keywords(args, {**settings, "model_name_or_path": name}))
-        if isinstance(model, str | os.PathLike):
-            model = str(args.model_name_or_path)  # a run's name stands for its newest weights
+        args = self.config_class.with_keywords(args, {**settings, "model_name_or_path": name})
         if args.dry_run:
             raise UserError("dry_run is a flag of the command, which then builds no trainer")
         hub_token.protect(args, args.workload.keeps_rollouts)  # again, as `set_push_to_hub` may have run
 
         # All that can be refused is, before any weights load.
-        self.family = load_family(model, processing_class, base=args.base_model)
-        self.check(args, self.family)
-        self.builder = self.make_builder(args, self.family)
+        if checked is None:
+            args = with_inherited_settings(args)
+            args.resumed = resuming.checkpoint_to_resume(args)
+            if isinstance(model, str | os.PathLike):
+                model = str(args.model_name_or_path)  # a run's name stands for its newest weights
+            checked = self.check_model(args, model, processing_class)
+        self.family, self.builder = checked
         rows, held_out = self.load_data(args, train_dataset, eval_dataset)
         self.evaluation_rows = EvaluationRows(args, rows, held_out)
         self.data_record = DataRecord(args, rows, held_out, lambda: self.evaluation_rows.own_sides.held_out)
-        if args.resume_from_checkpoint and (checkpoint := resuming.checkpoint_to_resume(args)):
-            self.data_record.require_same(checkpoint)
+        if args.resume_from_checkpoint and args.resumed:
+            self.data_record.require_same(args.resumed)
         if held_out is not None:
             args.schedule_evaluation(has_rows=True)
             check_best_metric(args, held_out)
@@ -176,6 +184,13 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         self._in_session = False
         self._first_step = 0  # where this call of `train` began
         self.setup()
+
+    @classmethod
+    def check_model(cls, args: Config, model: ModelSource, processor: ProcessorMixin | None = None) -> CheckedModel:
+        """Load the model's config and processor, and check the settings against them. No weights are read."""
+        family = load_family(model, processor, needs_weights=not args.dry_run, base=args.base_model)
+        cls.check(args, family)
+        return CheckedModel(family, cls.make_builder(args, family))
 
     # What a method gives. Only the first two are required.
 

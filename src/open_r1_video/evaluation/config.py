@@ -167,11 +167,11 @@ class EvaluateConfig(VllmSettings, GradingSettings, Decoding, TeacherContextConf
         return is_plain and rows == [held_out_files.rows_of(self.model_name_or_path)]
 
     @classmethod
-    def of(cls, given: dict[str, object]) -> "EvaluateConfig":
-        """The given flags, over the settings of --settings_from, or else of the run that saved the model."""
-        source = str(given.get("settings_from") or given.get("model_name_or_path") or "")
-        source = source if given.get("api_base") and not given.get("settings_from") else resolve_model(source)
+    def of(cls, given: dict[str, object], weights: str = "") -> "EvaluateConfig":
+        """The given flags, over the settings of --settings_from, or else of the run that saved `weights`."""
+        source = weights or str(given.get("model_name_or_path") or "")
         if given.get("settings_from"):
+            source = resolve_model(str(given["settings_from"]))
             inherited = recorded.settings_from(source)
         else:
             inherited = recorded.training_settings(source, from_hub=not given.keys() & {"api_base", "predictions"})

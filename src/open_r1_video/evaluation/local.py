@@ -38,8 +38,8 @@ from open_r1_video.teacher.weights import TeacherWeights, find_teacher, starting
 class LocalModel:
     unchecked = ""
 
-    def __init__(self, args: EvaluateConfig) -> None:
-        self.args, self.trained = args, Trained.find(args.model_name_or_path, args.base_model)
+    def __init__(self, args: EvaluateConfig, weights: str) -> None:
+        self.args, self.trained = args, Trained.at(weights, args.base_model)
         if not (args.teacher_gap or args.compares_with_base):  # there, it may also say where a run's frozen teacher is
             find_base(self.trained.name, args.base_model)
         self.trained_on = TrainedOn.read(self.trained.name)

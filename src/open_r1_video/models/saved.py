@@ -34,6 +34,16 @@ def hub_file(name: str, file: str) -> Path | None:
     return Path(found) if found else None
 
 
+def download_revision(name: str, revision: str) -> str:
+    """The folder of that revision in the Hub's cache, from which the weights and the processor alike then load."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, revision=revision)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot fetch {name} at --model_revision {revision}: {one_line(error)}") from error
+
+
 def has_weights(folder: Path) -> bool:
     """A whole model's, not an adapter's."""
     return any(not file.name.startswith(("adapter_", "teacher-")) for file in folder.glob("*.safetensors")) or any(

@@ -8,7 +8,7 @@ from pathlib import Path
 from open_r1_video import outputs
 from open_r1_video.config_files import read_yaml
 from open_r1_video.data.fingerprints import Fingerprints
-from open_r1_video.data.groups import Footage, keys_of
+from open_r1_video.data.groups import Footage, Key, keys_of
 from open_r1_video.data.samples import Sample
 from open_r1_video.errors import UserError, one_line
 from open_r1_video.models.saved import model_file
@@ -53,11 +53,11 @@ class TrainedOn:
         stored = {"keys": sorted(self.keys), "rows": {key: sorted(rows) for key, rows in self.rows.items()}}
         outputs.write_text(folder / FILE, json.dumps(stored), overwrite=True)
 
-    def includes(self, samples: Sequence[Sample | Footage]) -> list[bool]:
+    def includes(self, samples: Sequence[Sample | Footage], keys: list[list[Key]] | None = None) -> list[bool]:
         """For each row, whether the model has trained on its footage."""
         found = [False] * len(samples)
-        for at, keys in enumerate(keys_of(samples) if self.keys else ()):
-            found[at] = any(key.digest in self.keys and key.identifies_footage() for key in keys)
+        for at, own in enumerate((keys or keys_of(samples)) if self.keys else ()):
+            found[at] = any(key.digest in self.keys and key.identifies_footage() for key in own)
         for template, rows in self.rows.items():
             digest = Fingerprints(template, "teacher_context").row
             for at, sample in enumerate(samples):  # other kinds of row were recorded by id, which proves nothing

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from open_r1_video.data.groups import content_digest, group_names
+from open_r1_video.data.groups import Key, content_digest, group_names
 from open_r1_video.data.media.locator import is_url, without_extension
 from open_r1_video.data.messages import Media, media_in
 from open_r1_video.data.samples import Sample
@@ -20,10 +20,12 @@ from open_r1_video.tasks.replies import final_answer, finished_reply
 from open_r1_video.tasks.task import Grade, Problem
 
 
-def describe_rows(samples: Sequence[Sample], trained: Sequence[bool] = ()) -> dict[str, Record]:
+def describe_rows(
+    samples: Sequence[Sample], trained: Sequence[bool] = (), keys: list[list[Key]] | None = None
+) -> dict[str, Record]:
     """What a line of predictions says of its row, so that it can be read and matched without the data.
 
-    `trained` tells for each row whether the model has trained on its footage.
+    `trained` tells for each row whether the model has trained on its footage. `keys` are their `keys_of`, if known.
     """
     return {
         str(sample.origin.id): Record(
@@ -39,7 +41,7 @@ def describe_rows(samples: Sequence[Sample], trained: Sequence[bool] = ()) -> di
             file=sample.origin.file,
             groups=dict(getattr(sample, "groups", {})),  # a benchmark's
         )
-        for at, (sample, group) in enumerate(zip(samples, group_names(samples), strict=True))
+        for at, (sample, group) in enumerate(zip(samples, group_names(samples, keys), strict=True))
     }
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
-from open_r1_video.errors import UserError, notify, one_line
+from open_r1_video.errors import UserError, notify
 from open_r1_video.settings.fields import Fallback, setting
 
 # Settings of ours that came from there.
@@ -17,6 +17,12 @@ _OTHER_MEANINGS = (
     "the loss is a mean over tokens (--loss_reduction sequence), the vision encoder is frozen (--freeze_vision false), "
     "and a video has 2,048 tokens in all (--max_pixels 131072 --max_video_tokens 8192)."
 )
+
+
+class AtRevision(str):
+    """A Hub id with its --model_revision, which the command downloads once the settings are known to be good."""
+
+    revision: str
 
 
 @dataclass
@@ -62,7 +68,11 @@ class SelfEvalFlags:
         if is_k3:
             ours.setdefault("divergence", "forward_kl")
         if theirs.get("model_revision", "main") != "main":
-            ours["model_name_or_path"] = _at_revision(ours.get("model_name_or_path"), str(theirs["model_revision"]))
+            model, revision = ours.get("model_name_or_path"), str(theirs["model_revision"])
+            if not isinstance(model, str) or os.path.isdir(model):
+                raise UserError(f"--model_revision {revision} needs a Hub id as --model_name_or_path, given beside it")
+            ours["model_name_or_path"] = pinned = AtRevision(model)
+            pinned.revision = revision
         if split := theirs.get("dataset_test_split"):
             if ours.get("dataset_name") and not ours.get("jsonl_path") and ours.get("eval_strategy", "no") != "no":
                 source = {name: ours.get(name) for name in ("dataset_name", "dataset_config")}
@@ -70,15 +80,3 @@ class SelfEvalFlags:
             else:
                 notify("--dataset_test_split is not used: it needs --dataset_name and --eval_strategy beside it.")
         return ours
-
-
-def _at_revision(model: object, revision: str) -> str:
-    """The folder of that revision in the Hub's cache, from which the weights and the processor alike then load."""
-    from huggingface_hub import snapshot_download
-
-    if not isinstance(model, str) or os.path.isdir(model):
-        raise UserError(f"--model_revision {revision} needs a Hub id as --model_name_or_path, given beside it")
-    try:
-        return snapshot_download(model, revision=revision)
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot fetch {model} at --model_revision {revision}: {one_line(error)}") from error

@@ -27,7 +27,7 @@ from open_r1_video.engine.rewards import (
     load_rewards,
 )
 from open_r1_video.engine.run_data import GivenRows, eval_data, run_data
-from open_r1_video.engine.trainer import Optimizers, Prepared, VideoTrainer
+from open_r1_video.engine.trainer import CheckedModel, Optimizers, Prepared, VideoTrainer
 from open_r1_video.errors import UserError, require_at_least
 from open_r1_video.generation.rollout import Rollout, for_each_token, loss_count, loss_weights
 from open_r1_video.losses.chunked import Loss
@@ -170,6 +170,7 @@ class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
         callbacks: list[TrainerCallback] | None = None,
         optimizers: Optimizers = (None, None),
         teacher_context_config: TeacherContextConfig | None = None,
+        checked: CheckedModel | None = None,
         **settings: object,
     ) -> None:
         """The arguments are in TRL's order."""
@@ -186,6 +187,7 @@ class GRPOTrainer(VideoTrainer[GRPOConfig, MicroBatch]):
             callbacks,
             optimizers,
             teacher_context_config,
+            checked,
         )
         samples, encode = self.train_dataset.samples, self.builder.encode
         self.scorer = Scorer(rewards, samples, encode.opens_thought, self.grader, encode.skips_thought)
