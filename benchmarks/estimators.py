@@ -14,7 +14,8 @@ import torch
 from open_r1_video.data.synthetic import write_ball_task
 from open_r1_video.demo import MODEL
 from open_r1_video.engine.weights import STUDENT
-from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.interface import Request
+from open_r1_video.generation.sampler import BuiltInSampler
 from open_r1_video.generation.sampling import rollout_draws, scaled_logits
 from open_r1_video.losses.divergences import estimate, terms
 from open_r1_video.models.example_builder import Example
@@ -34,12 +35,12 @@ def distributions(args: SDPOConfig) -> list[torch.Tensor]:
     for example in filter(lambda each: isinstance(each, Example), map(trainer.builder, trainer.train_dataset.samples)):
         features = encode_frozen(model, family, example.teacher.visuals, example.pixels)
         prompts = [Tokens.of(prompt, model, family) for prompt in (example.student, example.teacher)]
-        draws = [rollout_draws(args.seed, 0, example.origin.number, 0, limit)]
-        reply = roll_out(
-            model, family, prompts[:1], features, max_new_tokens=limit, stop_ids=trainer.step.stop_ids, draws=draws
+        request = Request(prompts[0], rollout_draws(args.seed, 0, example.origin.number, 0, limit))
+        [reply] = BuiltInSampler(model, family)(
+            [request], features, max_new_tokens=limit, stop_ids=trainer.step.stop_ids
         )
         for side, prompt in zip(sides, prompts, strict=True):
-            states = completion_states(model, family, [prompt], reply, features)
+            states = completion_states(model, family, [prompt], [reply.ids], features)
             side.append(scaled_logits(states, model.get_output_embeddings().weight, 1, family.placeholder_ids).cpu())
     return [torch.cat(side).double().log_softmax(-1) for side in sides]
 

@@ -29,7 +29,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForImageTextToText
 
 from open_r1_video.engine.replica import Replica
-from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.interface import Request
+from open_r1_video.generation.sampler import BuiltInSampler
 from open_r1_video.kernels.kernel import Kernel, are_on, use_fused_kernels
 from open_r1_video.losses.chunked import chunked_loss
 from open_r1_video.losses.terms import DivergenceTerm, Scores, cross_entropy
@@ -73,8 +74,8 @@ class Workload:
 
     def sample(self, rows: int, prompt: int, tokens: int, joined: bool = True) -> Costs:
         self.gpu.column, model = prompt, self.replica if joined else self.student
-        options = {"max_new_tokens": tokens, "stop_ids": [2], "draws": [np.full(tokens, 0.5)] * rows}
-        return self.count(lambda: roll_out(model, self.family, [text(prompt)] * rows, {}, **options))
+        sampler, requests = BuiltInSampler(model, self.family), [Request(text(prompt), np.full(tokens, 0.5))] * rows
+        return self.count(lambda: list(sampler(requests, {}, max_new_tokens=tokens, stop_ids=[2])))
 
     def token(self, rows: int, joined: bool = True) -> Costs:
         """The difference that one more token makes."""

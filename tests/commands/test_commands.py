@@ -11,6 +11,7 @@ import pytest
 import yaml
 from support.clips import ROOT, r2_row, unlike_rows, write_rows
 from support.runs import SDPO, SETTINGS, assert_same_weights, flags, metrics, rollouts, run, saved_weights, skipped
+from support.sampling import replace_sampler
 
 from open_r1_video import cli, evaluate, sdpo
 from open_r1_video.data.formats.files import read_lines
@@ -199,7 +200,7 @@ def test_accuracy_is_the_share_of_right_answers(tiny, media, tmp_path):
     def scripted(model, family, *arguments, **options):
         return [family.tokenizer.encode(reply + "<|im_end|>") for reply in replies]
 
-    with mock.patch.object(answering, "roll_out", scripted):
+    with replace_sampler(answering, scripted):
         evaluate.main(flags(model_name_or_path=tiny(), jsonl_path=data, video_base_dir=media, output_dir=tmp_path))
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["accuracy"], summary["unanswered"], summary["rows"]) == (0.5, 0.25, 4)

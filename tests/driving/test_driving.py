@@ -42,6 +42,7 @@ from open_r1_video.driving.adaptors import QUERIES, AdaptorList
 from open_r1_video.driving.geometry import TIMES, straight_ahead
 from open_r1_video.driving.model import DrivingModel, Prediction
 from open_r1_video.errors import RowError, UserError
+from open_r1_video.generation.sampler import BuiltInSampler
 
 DRIVE = str(ROOT / "src/open_r1_video/drive.py")
 DESIGNS = {
@@ -145,19 +146,21 @@ def test_the_loss_equals_that_of_the_backbones_own_forward(tiny, media, tmp_path
 @pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5"])
 @torch.no_grad()
 def test_queries_read_from_the_cache_equal_a_whole_pass_over_the_reply(tiny, media, tmp_path, family):
-    from open_r1_video.generation.sampler import roll_out
-
     model, rows = driving_model(tiny(family), media, tmp_path, speed_as_text=False)
-    replies = []
-    with mock.patch(
-        "open_r1_video.driving.model.roll_out", lambda *a, **k: replies.extend(roll_out(*a, **k)) or replies
-    ):
+    replies, sample = {}, BuiltInSampler.__call__
+
+    def recorded(*arguments, **options):
+        for reply in sample(*arguments, **options):
+            replies[reply.number] = reply.ids
+            yield reply
+
+    with mock.patch.object(BuiltInSampler, "__call__", recorded):
         found = model.eval().answer(rows, 15)
-    states, whole = model([dataclasses.replace(row, reply=reply) for row, reply in zip(rows, replies, strict=True)])
+    states, whole = model([dataclasses.replace(row, reply=replies[at]) for at, row in enumerate(rows)])
     np.testing.assert_allclose([each.route for each in found], whole.route, atol=1e-4)
     np.testing.assert_allclose([each.waypoints for each in found], whole.waypoints, atol=1e-4)
     greedy = three_pass.log_probs(model.backbone.lm_head(states), model.backbone, 1.0).argmax(-1)
-    assert greedy.tolist() == [token for reply in replies for token in reply]
+    assert greedy.tolist() == [token for at in range(len(rows)) for token in replies[at]]
 
 
 @given(st.lists(st.lists(st.booleans(), min_size=7, max_size=7), min_size=1, max_size=4))

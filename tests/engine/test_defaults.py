@@ -8,6 +8,7 @@ from peft import LoraConfig
 from support.chat_server import chat_server
 from support.clips import ROOT, noise_clip, r2_row, unlike_rows
 from support.runs import SETTINGS, make_trainer, metrics, train
+from support.sampling import replace_sampler
 
 from open_r1_video.engine.command import parse
 from open_r1_video.errors import UserError
@@ -146,7 +147,7 @@ def answering_b_about(video):
         asked = [family.tokenizer.decode(prompt.ids) for prompt in prompts]
         return [family.tokenizer.encode("B<|im_end|>" if video in text else "A<|im_end|>") for text in asked]
 
-    return mock.patch.object(answering, "roll_out", reply)
+    return replace_sampler(answering, reply)
 
 
 def about(*videos):
@@ -221,6 +222,6 @@ def test_a_reply_that_is_cut_off_before_its_answer_is_made_to_give_one(
         return [family.tokenizer.encode("B</answer><|im_end|>" if each else reply) for each in cued]
 
     settings = {"extras": {"eval_dataset": about("other")}, "prompt_template": template, "force_answer": force}
-    with mock.patch.object(answering, "roll_out", answer):
+    with replace_sampler(answering, answer):
         found = make_trainer(tiny(family), about("short"), media, tmp_path, **settings).evaluate()
     assert [found[f"eval_{name}"] for name in ("accuracy", "teacher_accuracy", "forced_rate")] == [forced] * 3

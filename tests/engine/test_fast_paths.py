@@ -27,6 +27,7 @@ from support.runs import (
     train,
     weights,
 )
+from support.sampling import counted_batches
 from support.shapes import qwen3_vl
 from support.tiny import ALL_FAMILIES, FAMILIES
 from transformers import AutoModel
@@ -39,15 +40,10 @@ from open_r1_video.engine.loader import RankBatches
 from open_r1_video.errors import UserError
 from open_r1_video.generation.graphs import DecodeSchedule, Replayer
 from open_r1_video.generation.prefix import Prefix, completion_states_after, shared_start
-from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
 from open_r1_video.models.qwen import Qwen3VL
 
 ROWS = [*range(6), 0, 2, 5]
-
-
-def counted_roll_outs():
-    return mock.patch("open_r1_video.engine.step.roll_out", wraps=roll_out)
 
 
 @pytest.mark.slow
@@ -109,10 +105,10 @@ def test_going_on_from_the_rollouts_cache_equals_starting_anew(tiny, media, tmp_
         # Another clip of the same size has the same ids.
         {"prompt": "What?", "video": "other.mp4", "teacher_prompt": [{"role": "user", "content": [video]}]},
     ]
-    bench, prefixes, starts = Bench(tiny(family), rows, media, tmp_path, include_temporal_video=True), [], []
-    completions = bench.roll_out(range(8), 30, prefixes=prefixes, pace=pace)
+    bench, starts = Bench(tiny(family), rows, media, tmp_path, include_temporal_video=True), []
+    replies = bench.replies(range(8), 30, pace=pace, keep_cache=True)
     model, kind = bench.model, bench.family
-    for example, prefix, completion in zip(bench.examples, prefixes, completions, strict=True):
+    for example, (_, completion, prefix) in zip(bench.examples, replies, strict=True):
         features = encode_frozen(model, kind, example.teacher.visuals, example.pixels)
         prompt = Tokens.of(example.teacher, model, kind)
         fast = completion_states_after(model, kind, prefix, prompt, completion, features)
@@ -139,7 +135,7 @@ def test_the_rollout_batch_shrinks_to_the_free_memory(tiny, media, tmp_path):
     whole = train(tiny(), unlike_rows(), media, tmp_path / "whole", rows_per_step=6)
     longest = max(len(whole.builder(each).student.ids) for each in whole.train_dataset.samples)
     room = 4.5 * (longest + 12) * (2 * 2 * 16 * 4) / 0.7
-    with mock.patch("open_r1_video.engine.step.free_bytes", return_value=room), counted_roll_outs() as calls:
+    with mock.patch("open_r1_video.engine.step.free_bytes", return_value=room), counted_batches() as calls:
         short = train(tiny(), unlike_rows(), media, tmp_path / "short", rows_per_step=6)
     assert [len(call.args[2]) for call in calls.call_args_list] == [3, 3]
     assert_same_weights(weights(short.model), weights(whole.model))
@@ -219,7 +215,7 @@ def test_drawing_ahead_samples_with_the_older_weights_and_encodes_once(tiny, med
     assert "off-policy" not in capsys.readouterr().err
     trainer = make_trainer(tiny(), unlike_rows(), media, tmp_path / "ahead", **AHEAD, max_steps=11, learning_rate=3)
     with (
-        counted_roll_outs() as calls,
+        counted_batches() as calls,
         mock.patch.object(trainer.family, "encode", wraps=trainer.family.encode) as towers,
     ):
         trainer.train()

@@ -129,7 +129,7 @@ def fail(*arguments, **options):
     raise {error}
 
 if os.environ["RANK"] == "1":
-    step.roll_out = fail
+    step.BuiltInSampler = fail
 cli.run(sdpo.main)
 """
 

@@ -14,6 +14,7 @@ from support.clips import ROOT, SHARED, needs_shared, write_rows
 from support.hub_server import hub_server
 from support.runs import deepspeed_command, flags
 from support.runs import run as run_command
+from support.sampling import counted_batches, replace_sampler
 
 from open_r1_video import evaluate
 from open_r1_video.data.formats.files import read_lines
@@ -307,9 +308,9 @@ def test_a_local_models_subtitles_count_towards_the_prompts_limit(hub, tiny, tmp
     def prompts(**more):
         settings = {"benchmark_dir": tmp_path, "output_dir": tmp_path / "out", "bf16": False, "max_frames": 4}
         argv = flags(model_name_or_path=tiny(family), max_completion_length=1, dataloader_num_workers=0, **settings)
-        with mock.patch.object(answering, "roll_out", wraps=answering.roll_out) as roll_out:
+        with counted_batches() as batches:
             evaluate.main([*argv, *flags(benchmark="longvideobench", min_pixels=1024, **more)])
-        _, model_family, tokens, _ = roll_out.call_args.args
+        _, model_family, tokens, *_ = batches.call_args.args
         return [len(each) for each in tokens], model_family.tokenizer.decode(tokens[0].ids)
 
     lengths, text = prompts()
@@ -342,10 +343,10 @@ def test_two_ranks_fetch_each_file_once_and_share_the_rows(model, hub, tmp_path)
 def test_a_budget_that_overrides_a_given_frame_setting_is_named(tiny, media, tmp_path, capsys, given, warning):
     data = write_rows(tmp_path / "rows.jsonl", [{"video": str(media / "clock.mp4"), "question": "?", "answer": "x"}])
     argv = flags(model_name_or_path=tiny(), jsonl_path=data, output_dir=tmp_path, dataloader_num_workers=0, bf16=False)
-    with mock.patch.object(answering, "roll_out", return_value=[[0]]) as roll_out:
+    with replace_sampler(answering, replies := mock.Mock(return_value=[[0]])):
         if "max_prompt_length" in given:
             evaluate.main(argv)
-            given = {**given, "max_prompt_length": len(roll_out.call_args_list[0].args[2][0]) - 1}
+            given = {**given, "max_prompt_length": len(replies.call_args_list[0].args[2][0]) - 1}
             warning = f"--max_prompt_length {given['max_prompt_length']} {warning}"
         evaluate.main([*argv, *flags(**given)])
     said = capsys.readouterr().err

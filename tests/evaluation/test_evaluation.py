@@ -6,12 +6,12 @@ import urllib.request
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
 from support.clips import ROOT, r2_row, write_rows
 from support.runs import deepspeed_command, flags, free_port, run, started
+from support.sampling import replace_sampler, roll_out
 from support.slurm import wait_for
 
 from open_r1_video import evaluate
@@ -43,21 +43,21 @@ def replying(reply):
     def roll_out(model, family, prompts, *arguments, **options):
         return [family.tokenizer.encode(reply(family.tokenizer.decode(prompt.ids))) for prompt in prompts]
 
-    return mock.patch.object(answering, "roll_out", roll_out)
+    return replace_sampler(answering, roll_out)
 
 
 def test_a_stopped_run_goes_on_and_other_settings_start_afresh(inputs, tmp_path):
     inputs.append("--force_answer=false")
     evaluate.main([*inputs, f"--output_dir={tmp_path}/whole"])
-    real, calls = answering.roll_out, []
+    calls = []
 
     def counted(model, family, prompts, *arguments, **options):
         calls.extend(prompts)
         if len(calls) == 3:
             raise KeyboardInterrupt
-        return real(model, family, prompts, *arguments, **options)
+        return roll_out(model, family, prompts, *arguments, **options)
 
-    with mock.patch.object(answering, "roll_out", counted):
+    with replace_sampler(answering, counted):
         with pytest.raises(KeyboardInterrupt):
             evaluate.main([*inputs, "--per_device_eval_batch_size=1"])
         [part] = tmp_path.glob("out/replies/*/*.jsonl")

@@ -2,13 +2,13 @@
 
 import json
 import shutil
-from unittest import mock
 
 import pytest
 import yaml
 from support.chat_server import chat_server, text_of
 from support.clips import r2_row, write_rows
 from support.runs import flags
+from support.sampling import replace_sampler
 
 from open_r1_video import evaluate
 from open_r1_video.data.formats.files import read_lines
@@ -36,7 +36,7 @@ def test_only_replies_whose_inputs_changed_are_made_again(tiny, media, tmp_path)
             made.extend(prompts)
             return [family.tokenizer.encode("A<|im_end|>") for _ in prompts]
 
-        with mock.patch.object(answering, "roll_out", roll_out):
+        with replace_sampler(answering, roll_out):
             accuracy = evaluate.main(argv)["accuracy"]
         return len(made), accuracy
 

@@ -13,6 +13,7 @@ from support.chat_server import chat_server
 from support.clips import r2_row, write_rows
 from support.hub_server import hub_server
 from support.runs import StopAt, flags, train
+from support.sampling import replace_sampler
 
 from open_r1_video import evaluate, report
 from open_r1_video.data.formats.files import read_lines
@@ -38,7 +39,7 @@ def run(tiny, media, tmp_path):
         settings = {"jsonl_path": write_rows(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "out"} | settings
         if "predictions" not in settings:
             settings = {"model_name_or_path": tiny(), "video_base_dir": media, "dataloader_num_workers": 0} | settings
-        with mock.patch.object(answering, "roll_out", obeying):
+        with replace_sampler(answering, obeying):
             return evaluate.main(flags(**settings))
 
     return run

@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 from support.clips import ROOT, time_shown, write_rows
 from support.runs import flags, run
+from support.sampling import replace_sampler
 
 from open_r1_video import evaluate, report
 from open_r1_video.data.formats.files import read_lines, write_lines
@@ -42,7 +43,7 @@ def evaluating(tiny, media, tmp_path):
         data = {"jsonl_path": write_rows(tmp_path / "rows.jsonl", rows), "video_base_dir": media} if rows else {}
         fixed = {"model_name_or_path": tiny(), "bf16": False, "dataloader_num_workers": 0, **STUDENT, **data}
         asked.clear()
-        with mock.patch.object(answering, "roll_out", roll_out):
+        with replace_sampler(answering, roll_out):
             return evaluate.main(flags(output_dir=tmp_path / folder, **fixed | settings))
 
     evaluating.asked = asked

@@ -3,10 +3,10 @@
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from support.sampling import roll_out
 from transformers import RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from open_r1_video.generation.filters import LogitsFilter
-from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models import loading
 from open_r1_video.models.hidden import Tokens
 from open_r1_video.models.prompts import Prompt
@@ -49,8 +49,8 @@ def test_a_penalty_follows_its_row_when_others_finish(tiny):
 
     stop = generate(ids[0], family.tokenizer.eos_token_id)[0]
     prompts = [Tokens.of(Prompt(each), model, family) for each in ids]
-    penalty = LogitsFilter(Decoding(repetition_penalty=3.0), [each.ids for each in prompts], model.device)
-    found = roll_out(model, family, prompts, {}, max_new_tokens=10, stop_ids=[stop], logits_filter=penalty)
+    penalty = Decoding(repetition_penalty=3.0)
+    found = roll_out(model, family, prompts, {}, max_new_tokens=10, stop_ids=[stop], decoding=penalty)
     assert found == [generate(each, stop) for each in ids]
     assert len(found[0]) == 1 < len(found[2])
     assert found != roll_out(model, family, prompts, {}, max_new_tokens=10, stop_ids=[stop])

@@ -11,12 +11,14 @@ from support import three_pass
 from support.bench import Bench
 from support.clips import r2_row, unlike_rows
 from support.runs import any_teacher, largest_change, make_trainer, metrics, rollouts, train, weights
+from support.sampling import counted_batches, replace_sampler, roll_out
 from support.tiny import ALL_FAMILIES, FAMILIES
 from transformers import AutoModelForImageTextToText
 
 from open_r1_video.data.media import decoder
+from open_r1_video.engine import step
 from open_r1_video.generation import sampler
-from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.interface import Request
 from open_r1_video.generation.sampling import rollout_draws, sample
 
 
@@ -39,7 +41,7 @@ def test_without_context_a_live_teacher_teaches_nothing(tiny, media, tmp_path, f
 def test_the_teacher_sees_the_clip(tiny, media, tmp_path, family):
     trainer = make_trainer(tiny(family), [r2_row(0, "short.mp4"), r2_row(1, "other.mp4")], media, tmp_path)
     states = []
-    with mock.patch("open_r1_video.engine.step.roll_out", return_value=[[5, 6]]):
+    with replace_sampler(step, lambda *_, **__: [[5, 6]]):
         for each in trainer.train_dataset.samples:
             [batch] = trainer.prepare_step([trainer.builder(each)], 1).micro_batches
             states.append(batch.teacher_scores.hidden)
@@ -189,8 +191,24 @@ def test_each_video_is_decoded_once_and_each_picture_encoded_once(tiny, media, t
     assert sorted(visual.kind for visual in encoded) == ["image"] * 6 + ["video"] * 2
 
 
+def test_replies_come_as_they_finish_and_greedy_ones_may_be_among_sampled_ones(tiny, media, tmp_path):
+    bench = Bench(tiny(), unlike_rows(), media, tmp_path)
+    whole = bench.roll_out([0, 1], 8, stop_ids=[])
+    stop = next(token for token in whole[1][:4] if token not in whole[0])
+    requests = [Request(bench.prompts[row], rollout_draws(0, 0, row, 0, 8)) for row in (0, 1)]
+    options = {"max_new_tokens": 8, "stop_ids": [stop]}
+    [greedy] = roll_out(bench.model, bench.family, bench.prompts[:1], bench.features, **options)
+
+    sample = sampler.BuiltInSampler(bench.model, bench.family)
+    replies = sample([Request(bench.prompts[0]), *requests], bench.features, **options)
+    with mock.patch.object(sampler, "sample", wraps=sampler.sample) as tokens:
+        assert next(replies)[:2] == (2, whole[1][: whole[1].index(stop) + 1])
+    assert tokens.call_count == whole[1].index(stop) + 1
+    assert [reply[:2] for reply in replies] == [(1, whole[0]), (0, greedy)]
+
+
 def test_all_of_a_steps_rollouts_share_one_batch(tiny, media, tmp_path):
-    with mock.patch("open_r1_video.engine.step.roll_out", wraps=roll_out) as calls:
+    with counted_batches() as calls:
         train(tiny(), unlike_rows(), media, tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=4)
     assert [len(call.args[2]) for call in calls.call_args_list] == [4, 2]
 

@@ -1,5 +1,6 @@
 """--use_vllm, as far as it can be tested without vLLM. The last test runs the rest, in vLLM's own environment."""
 
+import contextlib
 import importlib.metadata
 import math
 import sys
@@ -12,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.clips import ROOT, r2_row
 from support.runs import StopAt, assert_same_weights, make_trainer, metrics, run, weights
+from support.sampling import as_sampler, roll_out
 
 from open_r1_video.engine import step
 from open_r1_video.errors import UserError
 from open_r1_video.generation import vllm_engine, vllm_setup
 from open_r1_video.generation.interface import Completion
-from open_r1_video.generation.sampler import roll_out
 from open_r1_video.losses.chunked import chunked_loss
 from open_r1_video.losses.importance import ImportanceWeighted, SampledWith
 from open_r1_video.losses.terms import Scores, cross_entropy
@@ -114,7 +115,7 @@ def with_a_surer_sampler(*given, **settings):
         return [Completion(ids, [0.0] * len(ids)) for ids in roll_out(*arguments, **options)]
 
     engine = mock.MagicMock()
-    engine.serving.return_value.__enter__.return_value = sampler
+    engine.serving = lambda model: contextlib.nullcontext(as_sampler(sampler, model, load_family(given[0])))
     with (
         mock.patch("open_r1_video.engine.trainer.vllm_setup"),
         mock.patch.object(step, "VllmEngine", lambda *_, **__: engine),

@@ -3,19 +3,20 @@
 import csv
 import json
 from pathlib import Path
-from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.clips import write_rows
 from support.runs import SFT_SETTINGS
+from support.sampling import replace_sampler
 from support.trained import QUESTION, with_settings
 
 from open_r1_video import ask
 from open_r1_video.data.formats.saved_replies import guard, without_guards
 from open_r1_video.data.messages import media_in
 from open_r1_video.errors import UserError
+from open_r1_video.generation import answering
 from open_r1_video.inference import VideoModel
 from open_r1_video.trainer import SFTConfig, SFTTrainer
 
@@ -39,7 +40,7 @@ def asked(tiny, media, tmp_path, monkeypatch):
                 raise KeyboardInterrupt
             return [family.tokenizer.encode(text) + ([] if text.endswith("...") else [stop_ids[0]]) for text in texts]
 
-        with mock.patch("open_r1_video.generation.answering.roll_out", roll_out):
+        with replace_sampler(answering, roll_out):
             ask.main([model, *map(str, words), "--dataloader_num_workers=0"])
         assert list(waiting) == []
 

@@ -8,10 +8,11 @@ from support import three_pass
 from support.bench import Bench
 from support.clips import r2_row, unlike_rows
 from support.runs import metrics, train
+from support.sampling import replace_sampler, roll_out
 from support.tiny import WITH_EXPERTS
 
+from open_r1_video.engine import step
 from open_r1_video.generation.answering import answer_all
-from open_r1_video.generation.sampler import roll_out
 from open_r1_video.models.example_builder import ExampleBuilder
 
 FAMILIES = ["qwen3_5", *WITH_EXPERTS]
@@ -42,7 +43,7 @@ def test_a_step_in_bf16_is_close_to_one_in_fp32(tiny, media, tmp_path, family, l
 
     with (
         mock.patch("open_r1_video.engine.plan.supports_bf16", return_value=True),
-        mock.patch("open_r1_video.engine.step.roll_out", fixed),
+        replace_sampler(step, fixed),
     ):
         for bf16 in (False, True):
             train(tiny(family), unlike_rows()[:2], media, tmp_path / str(bf16), bf16=bf16, use_peft=lora)

@@ -8,10 +8,10 @@ from support import replay, three_pass
 from support.bench import Bench
 from support.clips import r2_row, unlike_rows
 from support.runs import make_trainer, train
+from support.sampling import roll_out
 
 from open_r1_video.errors import notify_once
 from open_r1_video.generation.graphs import DecodeSchedule
-from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.models import loading
 from open_r1_video.models.hidden import Tokens

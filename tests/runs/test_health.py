@@ -19,6 +19,7 @@ from support.runs import (
     train,
     weights,
 )
+from support.sampling import replace_sampler
 from transformers import AutoProcessor, TrainerCallback
 
 from open_r1_video.data.formats.files import read_lines
@@ -131,7 +132,7 @@ def test_the_teacher_is_evaluated_with_its_context_and_its_own_weights(tiny, med
         return [family.tokenizer.encode("B<|im_end|>" if each else "A<|im_end|>") for each in told]
 
     rows = [r2_row(number, video) for number, video in enumerate(["short.mp4", "other.mp4", "long.mp4"] * 2)]
-    with mock.patch.object(answering, "roll_out", reply):
+    with replace_sampler(answering, reply):
         train(tiny(), rows, media, tmp_path, teacher="frozen", eval_ratio=0.01, eval_steps=2, logging_steps=5)
     assert seen == [(False, True), (True, True), (False, False)]  # a frozen teacher is asked once
     found = [

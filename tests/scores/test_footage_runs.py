@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from support import three_pass
 from support.clips import write_rows
 from support.ranks import engine, launch, run_case
 from support.runs import SETTINGS, StopAt, flags, make_trainer, metrics, train
+from support.sampling import replace_sampler
 from transformers import AutoModelForImageTextToText
 
 from open_r1_video import evaluate, export, report, sdpo
@@ -40,7 +40,7 @@ class Model:
     def __init__(self, path, trained, words=str):
         self.start = AutoModelForImageTextToText.from_pretrained(path).get_output_embeddings().weight
         self.trained, self.words, self.prompts = trained, words, 0
-        self.patch = mock.patch.object(answering, "roll_out", self)
+        self.patch = replace_sampler(answering, self)
 
     def __call__(self, model, family, prompts, *arguments, **options):
         self.prompts += len(prompts)

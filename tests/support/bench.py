@@ -2,11 +2,12 @@
 
 import torch
 
-from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampler import BuiltInSampler
 from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.models.hidden import Tokens, completion_states, encode_frozen
 from support import three_pass
 from support.runs import any_teacher, make_trainer
+from support.sampling import complete
 
 
 class Bench:
@@ -22,20 +23,14 @@ class Bench:
         for example in self.examples:
             self.features |= encode_frozen(self.model, self.family, example.student.visuals, example.pixels)
 
-    def roll_out(self, rows, length=20, stop_ids=None, **options):
+    def replies(self, rows, length=20, stop_ids=None, pace=None, **options):
         draws = [rollout_draws(0, 0, row, 0, length) for row in rows]
         stops = self.trainer.step.stop_ids if stop_ids is None else stop_ids
-        prompts = [self.prompts[row] for row in rows]
-        return roll_out(
-            self.model,
-            self.family,
-            prompts,
-            self.features,
-            max_new_tokens=length,
-            stop_ids=stops,
-            draws=draws,
-            **options,
-        )
+        sampler, prompts = BuiltInSampler(self.model, self.family, schedule=pace), [self.prompts[row] for row in rows]
+        return complete(sampler, prompts, self.features, draws, max_new_tokens=length, stop_ids=stops, **options)
+
+    def roll_out(self, *arguments, **options):
+        return [reply.ids for reply in self.replies(*arguments, **options)]
 
     @torch.no_grad()
     def states(self, rows, completions):

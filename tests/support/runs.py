@@ -16,8 +16,10 @@ from transformers import TrainerCallback
 from open_r1_video.data.formats.files import read_lines
 from open_r1_video.driving.config import DrivingConfig
 from open_r1_video.driving.trainer import DrivingTrainer
+from open_r1_video.engine import step
 from open_r1_video.trainer import GRPOTrainer, SDPOTrainer, SFTTrainer
 from support.clips import ROOT
+from support.sampling import replace_sampler
 
 SDPO = str(ROOT / "src/open_r1_video/sdpo.py")
 # SGD, as Adam would hide a gradient of the wrong scale.
@@ -89,7 +91,7 @@ def scripted_replies(replies):
     def roll_out(model, family, prompts, *arguments, **options):
         return [family.tokenizer.encode(reply) for reply, _ in zip(replies, prompts, strict=True)]
 
-    return mock.patch("open_r1_video.engine.step.roll_out", roll_out)
+    return replace_sampler(step, roll_out)
 
 
 def weights(model):

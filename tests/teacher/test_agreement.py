@@ -11,6 +11,7 @@ from support import three_pass
 from support.clips import noise_clip, r2_row, write_rows
 from support.ranks import engine, launch, run_case
 from support.runs import SETTINGS, StopAt, flags, make_trainer, metrics, train
+from support.sampling import replace_sampler
 from transformers import AutoModelForImageTextToText
 
 from open_r1_video import report, sdpo
@@ -65,7 +66,7 @@ class Script:
 
     def __init__(self, student, teacher):
         self.replies, self.asked = {"student": student, "teacher": teacher}, []
-        self.patch = mock.patch.object(answering, "roll_out", self)
+        self.patch = replace_sampler(answering, self)
 
     def __call__(self, model, family, prompts, *arguments, **options):
         texts = [family.tokenizer.decode(prompt.ids) for prompt in prompts]

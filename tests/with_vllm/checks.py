@@ -12,6 +12,7 @@ from support.clips import noise_clip, r2_row, unlike_rows, write_rows
 from support.forked import on_ranks
 from support.ranks import as_plain, engine, run_cases
 from support.runs import StopAt, assert_same_weights, flags, largest_change, make_trainer, metrics, train, weights
+from support.sampling import complete, roll_out
 from support.tiny import ALL_FAMILIES
 from vllm import LLM, SamplingParams
 from vllm.distributed.parallel_state import destroy_model_parallel
@@ -21,8 +22,6 @@ from open_r1_video import evaluate, export
 from open_r1_video.data.formats.files import read_lines
 from open_r1_video.errors import UserError
 from open_r1_video.generation import vllm_engine, vllm_setup
-from open_r1_video.generation.filters import LogitsFilter
-from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws, scaled_logits
 from open_r1_video.models.loading import load_family, load_model
 from open_r1_video.settings.decoding import Decoding
@@ -43,10 +42,11 @@ class VllmBench(Bench):
 
     def both(self, rows, length=5, **options):
         """vLLM's completions, and the built-in sampler's."""
-        given = self.model, self.family, [self.prompts[row] for row in rows], self.features
+        given = [self.prompts[row] for row in rows], self.features
         options = {"max_new_tokens": length, "stop_ids": self.trainer.step.stop_ids, **options}
-        with self.trainer.step.sampler(self.model) as sampler:
-            return sampler(*given, **options), roll_out(*given, **options)
+        with self.trainer.step.vllm.serving(self.model) as sampler:
+            served = [reply.ids for reply in complete(sampler, *given, **options)]
+        return served, roll_out(self.model, self.family, *given, **options)
 
     def log_probs(self, row, ids, temperature=1.0):
         """`[tokens, vocabulary]`, the model's own."""
@@ -84,7 +84,7 @@ def test_replies_are_drawn_from_the_raw_distribution_without_placeholders(tiny, 
     head[list(bench.family.placeholder_ids)] = 500 * head[first]  # they would now win by more than 100
     count, temperature = 96, 0.3
     draws = [rollout_draws(0, 0, 2, generation, 1) for generation in range(count)]
-    drawn, _ = bench.both([2] * count, 1, draws=draws, temperature=temperature)
+    drawn, _ = bench.both([2] * count, 1, draws=draws, decoding=Decoding(temperature))
     bench.assert_log_probs_agree([2] * 5, drawn[:5], temperature)
 
     log_p, tokens = bench.log_probs(2, [0], temperature)[0], [token for [token] in drawn]
@@ -104,8 +104,7 @@ def test_a_reply_depends_on_its_draws_and_not_on_its_batch(tiny, media, tmp_path
     assert bench.both([1], draws=draws[2:], stop_ids=[stop])[0] == [together[2][: together[2].index(stop) + 1]]
 
     penalties = Decoding(repetition_penalty=3.0, presence_penalty=1.5)
-    choose = LogitsFilter(penalties, [bench.prompts[0].ids], bench.model.device)
-    got, expected = bench.both([0], stop_ids=[], logits_filter=choose)
+    got, expected = bench.both([0], stop_ids=[], decoding=penalties)
     assert got == expected != bench.both([0], stop_ids=[])[1]
 
 
@@ -218,7 +217,7 @@ def test_a_run_with_importance_weights_resumes_exactly_between_two_steps_that_we
 def test_held_out_rows_are_answered_by_vllm_under_the_students_and_the_teachers_weights(tiny, media, tmp_path):
     extras = {"eval_dataset": [r2_row("held", "other.mp4")]}
     trainer = make_trainer(tiny(), [r2_row(0)], media, tmp_path, extras=extras, teacher="frozen", **VLLM)
-    with mock.patch.object(trainer.step.vllm, "_roll_out", wraps=trainer.step.vllm._roll_out) as calls:
+    with mock.patch.object(trainer.step.vllm, "_sample", wraps=trainer.step.vllm._sample) as calls:
         found = trainer.evaluate()
     assert calls.call_count == 2
     trainer.evaluator.serving = None

@@ -20,8 +20,9 @@ from open_r1_video.driving.inputs import InputBuilder, Inputs
 from open_r1_video.driving.scenes import Scene
 from open_r1_video.engine.model_name import resolve_model
 from open_r1_video.errors import UserError
+from open_r1_video.generation.interface import Request
 from open_r1_video.generation.prefix import Prefix
-from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampler import BuiltInSampler
 from open_r1_video.models.devices import choose_device
 from open_r1_video.models.hidden import Features, Tokens, encode_with_gradient, run_decoder
 from open_r1_video.models.loading import load_family, load_model, stop_ids, supports_bf16
@@ -88,17 +89,17 @@ class DrivingModel(torch.nn.Module):
                 raise UserError(f"the base variant has no text, so it takes no {kinds.pop()}")
             return _predictions([""] * len(rows), self(rows)[1])
         model, prompts, features = self.backbone, self._prompts(rows), self._features(rows)
-        prefixes = None if self.family.has_recurrent_state else list[Prefix]()
         [(embeds, _)], stops = self._text(rows, prompts), stop_ids(model, self.family)
-        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "prefixes": prefixes, "embeds": embeds}
-        replies = roll_out(model, self.family, prompts, features, stop_ids=stops, **options)
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "keep_cache": True, "embeds": embeds}
+        found = BuiltInSampler(model, self.family)(list(map(Request, prompts)), features, stop_ids=stops, **options)
+        _, replies, prefixes = zip(*sorted(found), strict=True)
         # Rows of equal lengths go together, as they need no padding.
         states, alike = embeds.new_empty(len(rows), QUERIES, embeds.shape[-1]), defaultdict[object, list[int]](list)
         for at, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
             alike[len(prompt), len(reply)].append(at)
         for group in alike.values():
             said = model.get_input_embeddings()(torch.tensor([replies[at] for at in group], device=model.device))
-            if prefixes is None:
+            if prefixes[0] is None:
                 rest = [prompts[at].extend(replies[at] + [0] * QUERIES) for at in group]
                 before, cache = [embeds[group, : len(prompts[group[0]])], said], {}
             else:

@@ -8,7 +8,7 @@ import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,10 +20,10 @@ from open_r1_video.engine import memory, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.weights import STUDENT, Weights
 from open_r1_video.generation.answering import read_reply
-from open_r1_video.generation.interface import Sampler, sampler_log_probs
+from open_r1_video.generation.interface import Request, Sampler, sampler_log_probs
 from open_r1_video.generation.prefix import Prefix, completion_states_after
 from open_r1_video.generation.rollout import Rollout, RolloutKey, for_each_token, sampled_ids
-from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.sampler import BuiltInSampler
 from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.generation.vllm_engine import VllmEngine
 from open_r1_video.losses.chunked import Loss, chunked_loss, token_log_probs
@@ -47,6 +47,7 @@ from open_r1_video.models.hidden import (
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import PromptEncoder
 from open_r1_video.runs.step_log import StepLog
+from open_r1_video.settings.decoding import Decoding
 from open_r1_video.tasks.grader import Grader
 
 T = TypeVar("T")
@@ -195,9 +196,13 @@ class Step:
         marked.sort(key=lambda rollout: -len(rollout.prompt) - len(rollout.completion))
         return in_parts(marked, self.args.per_device_train_batch_size * self.args.num_generations, micro_batches)
 
-    def sampler(self, model: PreTrainedModel) -> contextlib.AbstractContextManager[Sampler]:
+    def sampler(
+        self, model: PreTrainedModel, requests: Sequence[Request]
+    ) -> contextlib.AbstractContextManager[Sampler]:
         """The run's sampler, with `model`'s weights. vLLM is awake only inside the block."""
-        return self.vllm.serving(model) if self.vllm else contextlib.nullcontext(roll_out)
+        if self.vllm:  # it forms its own batches
+            return self.vllm.serving(model)
+        return contextlib.nullcontext(BuiltInSampler(model, self.family, self._batch_size(requests)))
 
     def autocast(self) -> torch.autocast:
         """For the student's pass over fp32 master weights. Under DeepSpeed the weights themselves are 16-bit."""
@@ -225,38 +230,23 @@ class Step:
     ) -> tuple[Completions, KeyValueCache]:
         """All prompts in as few batches as fit. The number of a row's step seeds its random draws."""
         args, model = self.args, self.weights.use(STUDENT).model
-        keys, prompts, draws = [], [], []
+        keys, requests, limit = [], [], args.max_completion_length
         for step_number, examples in by_step.items():
             for example in examples:
                 prompt = Tokens.of(example.student, model, self.family)
                 for generation in range(args.num_generations):
                     keys.append((example.origin.number, generation))
-                    prompts.append(prompt)
-                    draws.append(rollout_draws(args.seed, step_number, *keys[-1], args.max_completion_length))
-        if self.vllm and not prompts:  # not worth waking it
+                    draws = rollout_draws(args.seed, step_number, *keys[-1], limit) if args.temperature else None
+                    requests.append(Request(prompt, draws))
+        if self.vllm and not requests:  # not worth waking it
             return {}, {}
-        # vLLM forms its own batches.
-        size, sampled = len(keys) if self.vllm else args.rollout_batch_size or self._rollouts_that_fit(prompts), []
-        # Several batches mean that memory is short. A recurrent state has moved past the end of the shared prompt.
-        keep_cache = keep_cache and size >= len(keys) and not self.family.has_recurrent_state
-        prefixes: list[Prefix] | None = [] if keep_cache else None
-        with self.timed("rollout"), self.sampler(model) as sampler:
-            for start in range(0, len(keys), size):
-                sampled += sampler(
-                    model,
-                    self.family,
-                    prompts[start : start + size],
-                    features,
-                    max_new_tokens=args.max_completion_length,
-                    stop_ids=self.stop_ids,
-                    draws=draws[start : start + size] if args.temperature else None,
-                    temperature=args.loss_temperature,
-                    prefixes=prefixes,
-                )
         completions: Completions = {}
-        for (number, _), completion in zip(keys, sampled, strict=True):
-            completions.setdefault(number, []).append(completion)
-        return completions, dict(zip(keys, prefixes or (), strict=False))
+        with self.timed("rollout"), self.sampler(model, requests) as sampler:
+            options: dict[str, Any] = {"decoding": Decoding(args.temperature), "keep_cache": keep_cache}
+            replies = sorted(sampler(requests, features, max_new_tokens=limit, stop_ids=self.stop_ids, **options))
+        for (number, _), reply in zip(keys, replies, strict=True):
+            completions.setdefault(number, []).append(reply.ids)
+        return completions, {keys[reply.number]: reply.prefix for reply in replies if reply.prefix}
 
     def greedy_replies(
         self, examples: Sequence[Example], weights: str, known: Features
@@ -267,13 +257,12 @@ class Step:
             features = dict(known) if has_students_tower else {}
             missing = [visual for example in examples for visual in example.teacher.visuals if visual not in features]
             features.update(encode_frozen(model, family, missing, _pixels_of(examples)))
-            prompts = [Tokens.of(example.teacher, model, family) for example in examples]
-            size = self.args.rollout_batch_size or self._rollouts_that_fit(prompts)
-            limit, replies = self.args.max_completion_length, []
-            for start in range(0, len(prompts), size):
-                batch = prompts[start : start + size]
-                replies += roll_out(model, family, batch, features, max_new_tokens=limit, stop_ids=self.stop_ids)
-        return dict(zip((example.origin.number for example in examples), replies, strict=True)), features
+            requests = [Request(Tokens.of(example.teacher, model, family)) for example in examples]
+            sampler = BuiltInSampler(model, family, self._batch_size(requests))
+            replies = sampler(
+                requests, features, max_new_tokens=self.args.max_completion_length, stop_ids=self.stop_ids
+            )
+            return {examples[reply.number].origin.number: reply.ids for reply in replies}, features
 
     def rollouts(self, examples: Sequence[Example], completions: Completions, features: Features) -> list[Rollout]:
         """Decode and grade each example's completions."""
@@ -289,13 +278,15 @@ class Step:
                 )
         return rollouts
 
-    def _rollouts_that_fit(self, prompts: Sequence[Tokens]) -> int:
-        """The batch size for as few batches as free memory allows, all of about the same size."""
-        tokens = max(map(len, prompts), default=0) + self.args.max_completion_length
+    def _batch_size(self, requests: Sequence[Request]) -> int:
+        """By default, for as few batches as free memory allows, all of about the same size."""
+        if self.args.rollout_batch_size or not requests:
+            return self.args.rollout_batch_size or 1
+        tokens = max(len(request.prompt) for request in requests) + self.args.max_completion_length
         dtype = self.args.compute_dtype
         each = tokens * self.family.cache_bytes_per_token(dtype) + self.family.cache_bytes_per_row(dtype)
         most = max(int(memory.CACHE_SHARE * free_bytes(self.args.device) // each), 1)
-        return math.ceil(len(prompts) / math.ceil(len(prompts) / most)) if prompts else 1
+        return math.ceil(len(requests) / math.ceil(len(requests) / most))
 
 
 def in_parts(items: Sequence[T], size: int, count: int) -> list[list[T]]:

@@ -10,9 +10,8 @@ from open_r1_video.data.dataset import Skip
 from open_r1_video.data.media.shown import shown_in
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
-from open_r1_video.generation.filters import LogitsFilter
-from open_r1_video.generation.interface import Sampler
-from open_r1_video.generation.sampler import roll_out
+from open_r1_video.generation.interface import Request, Sampler
+from open_r1_video.generation.sampler import BuiltInSampler
 from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.models.example_builder import Example, ExampleBuilder, Examples
 from open_r1_video.models.hidden import Tokens, encode_frozen
@@ -100,10 +99,10 @@ def answer_all(
     Replies are greedy without `decoding`. A sampled one depends on the seed, `repeat` and its row, not on its batch.
     """
     samples = samples if with_context else [sample.without_context() for sample in samples]
-    remaining = iter(samples)
+    remaining, sampler = iter(samples), sampler or BuiltInSampler(model, builder.family)
     for batch in WorkerLoader(Examples(samples, builder), batch_size=batch_size, num_workers=workers):
         pairs = [pair for pair in zip(batch, remaining, strict=False) if isinstance(pair[0], Example)]
-        results = iter(_answer_batch(model, builder, pairs, force, decoding or Decoding(), repeat, sampler or roll_out))
+        results = iter(_answer_batch(model, builder, pairs, force, decoding or Decoding(), repeat, sampler))
         yield from (example if isinstance(example, Skip) else next(results) for example in batch)
 
 
@@ -122,18 +121,9 @@ def _answer_batch(
         features.update(encode_frozen(model, family, example.teacher.visuals, example.pixels))
     prompts = [Tokens.of(example.teacher, model, family) for example, _ in pairs]
     draws = [rollout_draws(decoding.seed, repeat, s.origin.number, 0, limit) for _, s in pairs if decoding.is_sampled]
-    is_plain = not prompts or decoding == Decoding(seed=decoding.seed)
-    choose = None if is_plain else LogitsFilter(decoding, [prompt.ids for prompt in prompts], model.device)
-    completions = sampler(
-        model,
-        family,
-        prompts,
-        features,
-        max_new_tokens=limit,
-        stop_ids=stops,
-        draws=draws or None,
-        logits_filter=choose,
-    )
+    requests = list(map(Request, prompts, draws or [None] * len(prompts)))
+    replies = sampler(requests, features, max_new_tokens=limit, stop_ids=stops, decoding=decoding)
+    completions = [reply.ids for reply in sorted(replies)]
     results = [
         result_of(sample, *_decode(ids, encode, stops), opened)
         for ids, (_, sample) in zip(completions, pairs, strict=True)
@@ -144,12 +134,12 @@ def _answer_batch(
     if endings:
         said = {at: completions[at] if results[at]["truncated"] else completions[at][:-1] for at in endings}
         longer = [
-            prompts[at].extend(said[at] + family.tokenizer.encode(endings[at], add_special_tokens=False))
+            Request(prompts[at].extend(said[at] + family.tokenizer.encode(endings[at], add_special_tokens=False)))
             for at in endings
         ]
-        finals = sampler(model, family, longer, features, max_new_tokens=FORCED_TOKENS, stop_ids=stops)
-        for (at, ending), ids in zip(endings.items(), finals, strict=True):
-            response = results[at]["response"] + ending + _decode(ids, encode, stops)[0]
+        finals = sorted(sampler(longer, features, max_new_tokens=FORCED_TOKENS, stop_ids=stops))
+        for (at, ending), final in zip(endings.items(), finals, strict=True):
+            response = results[at]["response"] + ending + _decode(final.ids, encode, stops)[0]
             results[at] = {**result_of(pairs[at][1], response, results[at]["truncated"], opened), "forced": True}
     return [
         line | {"prompt_tokens": len(example.teacher.ids), "shown": shown_in(example.teacher.visuals)}

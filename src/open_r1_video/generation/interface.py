@@ -1,38 +1,40 @@
-"""What a sampler is. `sampler.roll_out` is the built-in one, and `VllmEngine.serving` gives the other."""
+"""What a sampler is. `BuiltInSampler` is one, and `VllmEngine.serving` gives the other."""
 
-from collections.abc import Collection, Iterable, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
-from transformers import PreTrainedModel
 
-from open_r1_video.generation.filters import LogitsFilter
 from open_r1_video.generation.prefix import Prefix
-from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import Features, Tokens
+from open_r1_video.settings.decoding import Decoding
+
+UNFILTERED = Decoding(temperature=1.0)
+
+
+class Request(NamedTuple):
+    prompt: Tokens
+    draws: np.ndarray | None = None  # they alone decide the reply, whatever the batch; without them it is greedy
+
+
+class Reply(NamedTuple):
+    number: int  # its request's index, so `sorted` restores the requests' order
+    ids: list[int]  # up to and including the first stop token; a `Completion` from another implementation of the model
+    prefix: Prefix | None = None  # its key-value cache, under `keep_cache`, if the sampler can share it
 
 
 class Sampler(Protocol):
     def __call__(
         self,
-        model: PreTrainedModel,
-        family: Family,
-        prompts: Sequence[Tokens],
+        requests: Sequence[Request],
         features: Features,
         *,
         max_new_tokens: int,
         stop_ids: Collection[int],
-        draws: Sequence[np.ndarray] | None = None,
-        temperature: float = 1.0,
-        prefixes: list[Prefix] | None = None,
-        logits_filter: LogitsFilter | None = None,
-    ) -> list[list[int]]:
-        """Each prompt's completion under `model`'s weights, up to and including its first stop token.
-
-        No vision placeholder is ever sampled. A row's `draws` decide its completion, whatever the batch; without
-        them it is greedy. `prefixes` gets each row's key-value cache, or stays empty if the sampler cannot share it.
-        A sampler that runs another implementation of the model returns `Completion`s.
-        """
+        decoding: Decoding = UNFILTERED,
+        keep_cache: bool = False,
+    ) -> Iterator[Reply]:
+        """Yield each reply as it finishes. No vision placeholder is ever sampled."""
 
 
 class Completion(list[int]):

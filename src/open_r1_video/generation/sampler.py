@@ -4,7 +4,8 @@
 batch, and keeps computing rows that have finished.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,65 +15,49 @@ from open_r1_video.generation.cache import RolloutCache
 from open_r1_video.generation.filters import LogitsFilter
 from open_r1_video.generation.fused_step import FusedStep
 from open_r1_video.generation.graphs import DecodeSchedule, Replayer, default_schedule
+from open_r1_video.generation.interface import UNFILTERED, Reply, Request
 from open_r1_video.generation.prefix import Prefix
 from open_r1_video.generation.sampling import sample, scaled_logits
 from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import Features, Tokens, run_decoder
 from open_r1_video.models.token_step import fused_layout
+from open_r1_video.settings.decoding import Decoding
 
 PREFILL_TOKENS = 4096  # bounds a prefill's activations
 
 
-@torch.no_grad()
-def roll_out(
-    model: PreTrainedModel,
-    family: Family,
-    prompts: Sequence[Tokens],
-    features: Features,
-    *,
-    max_new_tokens: int,
-    stop_ids: Collection[int],
-    draws: Sequence[np.ndarray] | None = None,
-    temperature: float = 1.0,
-    prefixes: list[Prefix] | None = None,
-    embeds: torch.Tensor | None = None,
-    pace: DecodeSchedule | None = None,
-    logits_filter: LogitsFilter | None = None,
-) -> list[list[int]]:
-    """Each prompt's completion, up to and including its first stop token. Without `draws` it is greedy.
+@dataclass
+class BuiltInSampler:
+    model: PreTrainedModel
+    family: Family
+    batch_size: int | None = None  # by default, all requests at once
+    schedule: DecodeSchedule | None = None  # by default, the device's
 
-    `prefixes`, if given, gets each row's part of the cache, and so keeps all of the cache alive. `embeds` is
-    as for `run_decoder`. `pace` replaces the device's default schedule.
-    """
-    completions: list[list[int]] = [[] for _ in prompts]
-    if not prompts:
-        return completions
-    schedule, stops = pace or default_schedule(model.device), set(stop_ids)
-    batch = _Batch(model, family, prompts, draws, temperature, max_new_tokens, schedule, logits_filter)
-    batch.choose(_prefill(model, family, prompts, features, embeds, batch.cache))
-    if layout := fused_layout(batch.decoder):
-        batch.fused_step = FusedStep(batch.decoder, layout, batch.cache, schedule.capture)
-    advance = batch.advance if batch.fused_step else Replayer(batch.advance, schedule.capture)
-    live, collected, generated = len(prompts), 0, 1
-    with family.decoding(model):
-        while True:
-            for row, tokens in zip(batch.order, batch.tokens[:live, collected:generated].tolist(), strict=False):
-                end = next((at + 1 for at, token in enumerate(tokens) if token in stops), None)
-                completions[row] += tokens[:end]
-            unfinished = [completions[row][-1] not in stops for row in batch.order[:live]]
-            if not any(unfinished) or generated == max_new_tokens:
-                break
-            live = batch.drop_finished(unfinished, generated)
-            collected, generated = generated, min(generated + schedule.tokens, max_new_tokens)
-            for count in range(collected, generated):
-                advance(min(schedule.batch(live), len(prompts)), schedule.width(batch.cache.start + count))
-    if prefixes is not None:
-        slots = {row: slot for slot, row in enumerate(batch.order)}
-        for row, (prompt, ids) in enumerate(zip(prompts, completions, strict=True)):
-            prefixes.append(
-                Prefix(prompt.extend(ids[:-1]), batch.cache.keys_and_values(slots[row], len(prompt), len(ids) - 1))
-            )
-    return completions
+    @torch.no_grad()
+    def __call__(
+        self,
+        requests: Sequence[Request],
+        features: Features,
+        *,
+        max_new_tokens: int,
+        stop_ids: Collection[int],
+        decoding: Decoding = UNFILTERED,
+        keep_cache: bool = False,
+        embeds: torch.Tensor | None = None,
+    ) -> Iterator[Reply]:
+        """As `Sampler`. Any `prefix` keeps its whole batch's cache alive. `embeds` is as for `run_decoder`."""
+        size, schedule = self.batch_size or len(requests) or 1, self.schedule or default_schedule(self.model.device)
+        # Several batches mean that memory is short. A recurrent state has moved past the end of the shared prompt.
+        keep_cache = keep_cache and size >= len(requests) and not self.family.has_recurrent_state
+        for is_greedy in (False, True):
+            waiting = [number for number, request in enumerate(requests) if (request.draws is None) == is_greedy]
+            for numbers in (waiting[start : start + size] for start in range(0, len(waiting), size)):
+                own, own_embeds = [requests[at] for at in numbers], None if embeds is None else embeds[numbers]
+                batch = _Batch(self.model, self.family, own, decoding, max_new_tokens, schedule)
+                batch.choose(_prefill(self.model, self.family, batch.prompts, features, own_embeds, batch.cache))
+                for row, ids, prefix in batch.decode(set(stop_ids), keep_cache):
+                    yield Reply(numbers[row], ids, prefix)
+                del batch  # or two caches would exist at once
 
 
 class _Batch:
@@ -82,32 +67,59 @@ class _Batch:
         self,
         model: PreTrainedModel,
         family: Family,
-        prompts: Sequence[Tokens],
-        draws: Sequence[np.ndarray] | None,
-        temperature: float,
+        requests: Sequence[Request],
+        decoding: Decoding,
         limit: int,
         schedule: DecodeSchedule,
-        logits_filter: LogitsFilter | None = None,
     ) -> None:
+        prompts, draws = [each.prompt for each in requests], [each.draws for each in requests if each.draws is not None]
         device, longest = model.device, max(map(len, prompts))
+        self.model, self.family, self.prompts, self.limit, self.schedule = model, family, prompts, limit, schedule
         self.decoder, self.head = family.decoder(model), model.get_output_embeddings().weight
-        self.temperature, self.banned = temperature, family.placeholder_ids
+        is_filtered = decoding != Decoding(decoding.temperature, seed=decoding.seed)
+        self.logits_filter = LogitsFilter(decoding, [prompt.ids for prompt in prompts], device) if is_filtered else None
+        self.temperature = 1.0 if is_filtered else decoding.temperature or 1.0  # a filter applies it itself
         self.order = list(range(len(prompts)))  # which prompt each slot holds
-        self.logits_filter, self.rows = (
-            logits_filter,
-            torch.arange(len(prompts), device=device),
-        )  # `order`, on the device
+        self.rows = torch.arange(len(prompts), device=device)  # `order`, on the device
         self.cache = RolloutCache(len(prompts), longest, schedule.width(longest + limit), device)
         self.columns = torch.arange(self.cache.capacity, device=device)
         self.newest = torch.zeros(1, dtype=torch.long, device=device)  # the index of the newest token
         self.tokens = torch.zeros(len(prompts), limit, dtype=torch.long, device=device)
         self.padding = torch.tensor([[longest - len(prompt)] for prompt in prompts], device=device)
         self.positions = torch.stack([prompt.next_positions(1) for prompt in prompts]).to(device)
-        self.draws = None if draws is None else torch.from_numpy(np.stack(draws)).to(device)
+        self.draws = torch.from_numpy(np.stack(draws)).to(device) if draws else None
         self.fused_step: FusedStep | None = None  # it replays graphs of its own
 
+    def decode(self, stops: set[int], keep_cache: bool) -> Iterator[Reply]:
+        """After the first tokens are chosen. Finished rows are yielded at each sync with the CPU."""
+        completions: list[list[int]] = [[] for _ in self.prompts]
+        if layout := fused_layout(self.decoder):
+            self.fused_step = FusedStep(self.decoder, layout, self.cache, self.schedule.capture)
+        advance = self.advance if self.fused_step else Replayer(self.advance, self.schedule.capture)
+        live, collected, generated = len(completions), 0, 1
+        while True:
+            for row, tokens in zip(self.order, self.tokens[:live, collected:generated].tolist(), strict=False):
+                end = next((at + 1 for at, token in enumerate(tokens) if token in stops), None)
+                completions[row] += tokens[:end]
+            unfinished = [generated < self.limit and completions[row][-1] not in stops for row in self.order[:live]]
+            live = self.drop_finished(unfinished, generated)
+            for slot in range(live, len(unfinished)):  # these rows will not move again
+                row = self.order[slot]
+                yield Reply(row, completions[row], self._prefix(slot, completions[row]) if keep_cache else None)
+            if not live:
+                return
+            collected, generated = generated, min(generated + self.schedule.tokens, self.limit)
+            with self.family.decoding(self.model):  # never across a yield, as the caller may use the model
+                for count in range(collected, generated):
+                    rows = min(self.schedule.batch(live), len(completions))
+                    advance(rows, self.schedule.width(self.cache.start + count))
+
+    def _prefix(self, slot: int, ids: list[int]) -> Prefix:
+        prompt = self.prompts[self.order[slot]]
+        return Prefix(prompt.extend(ids[:-1]), self.cache.keys_and_values(slot, len(prompt), len(ids) - 1))
+
     def choose(self, hidden: torch.Tensor) -> None:
-        logits, rows = scaled_logits(hidden, self.head, self.temperature, self.banned), len(hidden)
+        logits, rows = scaled_logits(hidden, self.head, self.temperature, self.family.placeholder_ids), len(hidden)
         if self.logits_filter:
             logits = self.logits_filter(logits, self.rows[:rows], self.tokens[:rows], self.newest)
         if self.draws is None:

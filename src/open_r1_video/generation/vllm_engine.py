@@ -13,9 +13,7 @@ from transformers import PreTrainedModel
 
 from open_r1_video.errors import UserError
 from open_r1_video.generation import vllm_setup
-from open_r1_video.generation.filters import LogitsFilter
-from open_r1_video.generation.interface import Completion, Sampler
-from open_r1_video.generation.prefix import Prefix
+from open_r1_video.generation.interface import UNFILTERED, Completion, Reply, Request, Sampler
 from open_r1_video.generation.sampling import scaled_logits
 from open_r1_video.generation.vllm_inputs import accept_our_inputs, engine_input
 from open_r1_video.models.family import Family
@@ -60,7 +58,7 @@ class VllmEngine:
         if self.sleeps:
             self.llm.wake_up(["kv_cache"])
         self._weights_version += 1
-        yield functools.partial(self._roll_out, model)
+        yield functools.partial(self._sample, model)
         self._sleep()
 
     def _sleep(self) -> None:
@@ -68,41 +66,33 @@ class VllmEngine:
             self.llm.sleep(level=2)  # drops the weights too, as the next ones will differ
 
     @torch.no_grad()
-    def _roll_out(
+    def _sample(
         self,
-        served: PreTrainedModel,
         model: PreTrainedModel,
-        family: Family,
-        prompts: Sequence[Tokens],
+        requests: Sequence[Request],
         features: Features,
         *,
         max_new_tokens: int,
         stop_ids: Collection[int],
-        draws: Sequence[np.ndarray] | None = None,
-        temperature: float = 1.0,
-        prefixes: list[Prefix] | None = None,
-        logits_filter: LogitsFilter | None = None,
-    ) -> list[list[int]]:
-        if model is not served:
-            raise ValueError("this sampler holds another model's weights")
+        decoding: Decoding = UNFILTERED,
+        keep_cache: bool = False,
+    ) -> Iterator[Reply]:
+        prompts = [request.prompt for request in requests]
         if prompts and not self._is_checked:
             self._require_agreement(model, max(prompts, key=lambda prompt: len(prompt.visuals)), features)
-        decoding = logits_filter.decoding if logits_filter else Decoding(temperature if draws else 0.0)
-        # vLLM makes its own random numbers, so a row's first draw is its seed.
-        seeds = [int(own[0] * 2**53) for own in draws] if draws else [None] * len(prompts)
-        parameters = [self._parameters(decoding, seed, max_new_tokens, stop_ids) for seed in seeds]
-        return [*self._generate(prompts, features, parameters)]
+        parameters = [self._parameters(decoding, request.draws, max_new_tokens, stop_ids) for request in requests]
+        yield from itertools.starmap(Reply, self._generate(prompts, features, parameters))
 
-    def _parameters(self, decoding: Decoding, seed: int | None, limit: int, stop_ids: Collection[int]) -> Any:
+    def _parameters(self, decoding: Decoding, draws: np.ndarray | None, limit: int, stop_ids: Collection[int]) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         return SamplingParams(
-            temperature=decoding.temperature,
+            temperature=0.0 if draws is None else decoding.temperature or 1.0,
             top_p=decoding.top_p,
             top_k=max(decoding.top_k, 0),
             repetition_penalty=decoding.repetition_penalty,
             presence_penalty=decoding.presence_penalty,
-            seed=seed,
+            seed=None if draws is None else int(draws[0] * 2**53),  # vLLM makes its own random numbers
             max_tokens=limit,
             stop_token_ids=sorted(stop_ids),
             ignore_eos=True,  # the caller's stop tokens are the only ones
@@ -112,23 +102,26 @@ class VllmEngine:
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
 
-    def _generate(self, prompts: Sequence[Tokens], features: Features, parameters: Sequence[Any]) -> list[Completion]:
-        engine, finished = self.llm.llm_engine, {}
+    def _generate(
+        self, prompts: Sequence[Tokens], features: Features, parameters: Sequence[Any]
+    ) -> Iterator[tuple[int, Completion]]:
+        engine = self.llm.llm_engine
         names = {visual: str(next(self._numbers)) for visual in features}
         item_tokens = engine.vllm_config.scheduler_config.max_num_batched_tokens
         distinct = {id(prompt): prompt for prompt in prompts}  # a row's generations share one
         salt = {"cache_salt": str(self._weights_version)}  # so that no prefix cached under other weights matches
         inputs = {key: engine_input(prompt, features, names, item_tokens) | salt for key, prompt in distinct.items()}
-        requests = [str(next(self._numbers)) for _ in prompts]
-        for request, prompt, own in zip(requests, prompts, parameters, strict=True):
-            engine.add_request(request, inputs[id(prompt)], own)
+        requests = {str(next(self._numbers)): at for at in range(len(prompts))}
+        for request, at in requests.items():
+            engine.add_request(request, inputs[id(prompts[at])], parameters[at])
         while engine.has_unfinished_requests():
-            finished.update({output.request_id: output for output in engine.step()})
-        return [_completion(finished[request], prompt) for request, prompt in zip(requests, prompts, strict=True)]
+            for output in engine.step():
+                if (number := requests.get(output.request_id)) is not None:  # or an earlier caller stopped early
+                    yield number, _completion(output, prompts[number])
 
     def _require_agreement(self, model: PreTrainedModel, prompt: Tokens, features: Features) -> None:
         """Once: vLLM's implementation of the model must give our log-probabilities, on this hardware."""
-        [reply] = self._generate([prompt], features, [self._parameters(Decoding(), None, _CHECKED_TOKENS, ())])
+        [(_, reply)] = self._generate([prompt], features, [self._parameters(Decoding(), None, _CHECKED_TOKENS, ())])
         hidden = completion_states(model, self.family, [prompt], [reply], features)
         logits = scaled_logits(hidden, model.get_output_embeddings().weight, 1.0, self.family.placeholder_ids)
         ours = logits.log_softmax(-1)[range(len(reply)), reply].cpu()
