@@ -72,7 +72,8 @@ def main(argv: Sequence[str] | None = None) -> Json:
     else:
         data = load_rows(args)
         results = evaluate(open_model(args, weights), grader, data, args, given)
-    ranks.destroy_process_group()  # not after an error, when it would wait for the other ranks
+    if ranks.use_distributed:  # in a single process, any group is vLLM's own
+        ranks.destroy_process_group()  # not after an error, when it would wait for the other ranks
     return results
 
 
