@@ -58,7 +58,7 @@ def main(argv: Sequence[str] | None = None) -> Json:
             raise UserError(f"give one model, and the rest as flags; {words[-1]} is one too many")
         flags["model_name_or_path"] = words[0]
     given = translate(flags)
-    name = os.path.expanduser(given.get("model_name_or_path") or "")
+    name = os.path.expanduser(str(given.get("model_name_or_path") or ""))
     weights = "" if given.get("api_base") else resolve_model(name)
     args = EvaluateConfig.of(given, weights)
     if args.only_compares:

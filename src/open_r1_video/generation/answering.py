@@ -1,5 +1,6 @@
 """Replies to samples, through the same prompts as training, and their grades."""
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
@@ -121,7 +122,7 @@ def _answer_batch(
         features.update(encode_frozen(model, family, example.teacher.visuals, example.pixels))
     prompts = [Tokens.of(example.teacher, model, family) for example, _ in pairs]
     draws = [rollout_draws(decoding.seed, repeat, s.origin.number, 0, limit) for _, s in pairs if decoding.is_sampled]
-    requests = list(map(Request, prompts, draws or [None] * len(prompts)))
+    requests = list(itertools.starmap(Request, itertools.zip_longest(prompts, draws)))
     replies = sampler(requests, features, max_new_tokens=limit, stop_ids=stops, decoding=decoding)
     completions = [reply.ids for reply in sorted(replies)]
     results = [
