@@ -4,7 +4,7 @@ import base64
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
@@ -41,6 +41,11 @@ class Media:
     options: Mapping[str, float] = field(default_factory=dict)
     frame: int | None = None  # set when the image is one frame of the video at `source`
     box: Box | None = None  # set when only this part of the picture is shown
+
+    @property
+    def source_key(self) -> Hashable:
+        """Equal for media with the same source. A PIL image cannot be hashed, so it equals no other."""
+        return self if isinstance(self.source, Image.Image) else self.source
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +17,7 @@ from open_r1_video.data.media.video import Request, Size, VideoIndex, box_in_pix
 from open_r1_video.data.messages import Kind, Media
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Visual:
     """An image or a video as one prompt shows it. Equal visuals share their pixels and features."""
 
@@ -31,6 +31,17 @@ class Visual:
     def kind(self) -> Kind:
         return self.media.kind
 
+    def __eq__(self, other: object) -> bool:
+        """By what is shown, whichever row or options asked for it."""
+        return isinstance(other, Visual) and self._shown == other._shown
+
+    def __hash__(self) -> int:
+        return hash(self._shown)
+
+    @property
+    def _shown(self) -> tuple[object, ...]:
+        return self.kind, self.media.source_key, self.media.box, self.size, self.frames, self.times, self.duration
+
 
 class MediaReader:
     """Opens the media of one sample, each file once."""
@@ -38,7 +49,7 @@ class MediaReader:
     def __init__(self, timeout: float = decoder.DEFAULT_TIMEOUT, cache: FrameCache | None = None) -> None:
         self.timeout, self.cache = timeout, cache
         self._indexes: dict[tuple[str | tuple[str, ...], float], VideoIndex] = {}
-        self._images: dict[Media | str | bytes, Image.Image] = {}
+        self._images: dict[Hashable, Image.Image] = {}
 
     def index(self, media: Media) -> VideoIndex:
         source = media.source
@@ -89,7 +100,7 @@ class MediaReader:
     def _image(self, media: Media) -> Image.Image:
         source = media.source
         assert not isinstance(source, tuple)  # only videos are lists
-        key = source if isinstance(source, str | bytes) else media  # a PIL image cannot be hashed
+        key = media.source_key
         if key not in self._images:
             self._images[key] = open_picture(self._local(source) if isinstance(source, str) else source)
         return self._images[key]
