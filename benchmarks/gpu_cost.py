@@ -92,7 +92,8 @@ class Workload:
         def work() -> None:
             model, replies = self.student if with_gradient else self.replica, [[1] * n for n in REPLIES]
             with torch.set_grad_enabled(with_gradient):
-                states = completion_states(model, self.family, [text(prompt)] * len(REPLIES), replies, {})
+                prompts = [text(prompt, token) for token in range(len(REPLIES))]  # they share no prefix
+                states = completion_states(model, self.family, prompts, replies, {})
             if with_gradient:
                 states.backward(torch.empty_like(states))
 
@@ -136,8 +137,8 @@ class HostTensorsJoinMeta(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def text(length: int) -> Tokens:
-    return Tokens.of_text([1] * length, torch.arange(length).expand(3, -1))
+def text(length: int, token: int = 1) -> Tokens:
+    return Tokens.of_text([token] * length, torch.arange(length).expand(3, -1))
 
 
 @contextlib.contextmanager

@@ -94,6 +94,21 @@ def test_in_16_bits_the_student_and_the_teacher_get_the_same_states(bench_on_dev
         assert torch.equal(students, completion_states(*arguments))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5"])
+def test_in_16_bits_a_shared_prompt_gives_the_states_and_gradient_of_each_row_alone(bench_on_device, family):
+    bench, replies = bench_on_device(family), [list(range(5, 90)), [5, 6, 7], [8, 9]]
+
+    def states_and_gradient(batches):
+        with torch.autocast(DEVICE.type, HALF):
+            passes = [(bench.model, bench.family, [bench.prompts[1]] * len(own), own) for own in batches]
+            states = torch.cat([completion_states(*each, bench.features) for each in passes]).float()
+        return states, *torch.autograd.grad(states[:, 0].sum(), bench.model.get_input_embeddings().weight)
+
+    shared, alone = states_and_gradient([replies]), states_and_gradient([[reply] for reply in replies])
+    for found, expected in zip(shared, alone, strict=True):
+        assert (found - expected).norm() < 0.05 * expected.norm()
+
+
 def loss_and_gradients(divergence, is_taught):
     random = random_source(DEVICE, HALF)
     inputs = random(1000 if ON_GPU else 9, 64).requires_grad_(), (random(VOCABULARY, 64) / 4).requires_grad_()

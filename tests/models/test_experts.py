@@ -31,7 +31,8 @@ def test_decoding_gives_the_plain_loops_result_and_reads_nothing_back(tiny, rows
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=4), st.integers(1, 3), st.integers(1, 4), st.integers(0, 99))
 def test_a_rows_router_loss_is_transformers_own_for_that_row_alone(lengths, layers, chosen, seed):
     logits = torch.randn(layers, len(lengths), max(lengths), 4, generator=torch.Generator().manual_seed(seed))
-    loss, imbalance = balance(list(logits.flatten(1, 2)), lengths, chosen)
+    rows = [row * max(lengths) + torch.arange(length) for row, length in enumerate(lengths)]
+    loss, imbalance = balance(list(logits.flatten(1, 2)), rows, chosen)
     plain = [load_balancing_loss_func(tuple(logits[:, row, :end]), 4, chosen) for row, end in enumerate(lengths)]
     torch.testing.assert_close(loss, torch.stack(plain))
     assert ((imbalance > 1 - 1e-5) & (imbalance < 4 / chosen + 1e-5)).all()
@@ -39,7 +40,7 @@ def test_a_rows_router_loss_is_transformers_own_for_that_row_alone(lengths, laye
 
 def test_the_imbalance_runs_from_one_to_all_tokens_on_the_same_experts():
     even, lopsided = torch.eye(4), torch.eye(4)[[0, 0, 0, 0]]
-    assert balance([torch.cat([even, lopsided])], [4, 4], 1).imbalance.tolist() == [1, 4]
+    assert balance([torch.cat([even, lopsided])], torch.arange(8).split(4), 1).imbalance.tolist() == [1, 4]
 
 
 @pytest.mark.parametrize("family", WITH_EXPERTS)

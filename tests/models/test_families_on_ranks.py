@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from support.bench import Bench
-from support.ranks import engine, launch, run_case, uneven_rows
+from support.ranks import engine, launch, run_case, uneven_rows, unevenly_shared_rows
 from support.runs import assert_same_weights, largest_change, metrics, rollouts, saved_weights
 from support.tiny import WITH_EXPERTS
 from transformers import AutoModelForImageTextToText
@@ -28,6 +28,16 @@ MORE_CASES = [
     ("zero2", "qwen3_5", {"teacher": "ema"}),
     ("zero2", "qwen3_5_moe", {**GRPO, **ROUTED}),
     ("ddp", "qwen3_moe", {"method": "sft", **ROUTED}),
+]
+SHARING = [
+    ("zero3", "qwen3_5_moe", {"freeze_vision": False, **ROUTED}),
+    ("zero2", "qwen3_5", {"method": "sft"}),
+]
+MORE_SHARING = [
+    ("zero3", "qwen3", {"use_peft": True, "teacher": "ema", "recompute_layers": "1"}),
+    ("zero3", "qwen3_5", {"method": "sft", "gradient_checkpointing": False}),
+    ("zero3", "qwen3_5", {**GRPO, "use_peft": True}),
+    ("zero2", "qwen3_moe", {**GRPO, "freeze_vision": False, **ROUTED}),
 ]
 
 
@@ -66,8 +76,23 @@ def test_the_rank_with_only_text_leaves_experts_idle_that_the_other_uses(checkpo
     "chosen", [CASES, pytest.param(MORE_CASES, marks=pytest.mark.exhaustive)], ids=["main", "more"]
 )
 def test_two_ranks_that_stop_and_resume_give_one_processs_result(checkpoint, media, tmp_path, chosen):
-    common = {"media": media, "per_device_train_batch_size": 1, "learning_rate": 0.02}
     broken = {"save_strategy": "steps", "save_steps": 1, "stop_at": 1}
+    check_against_one_process(checkpoint, tmp_path, chosen, broken, media=media, per_device_train_batch_size=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "chosen", [SHARING, pytest.param(MORE_SHARING, marks=pytest.mark.exhaustive)], ids=["main", "more"]
+)
+def test_two_ranks_that_share_unlike_prefixes_give_one_processs_result(checkpoint, media, tmp_path, chosen):
+    settings = {"media": media, "rows": unevenly_shared_rows(), "per_device_train_batch_size": 2}
+    for output, case in check_against_one_process(checkpoint, tmp_path, chosen, {}, **settings).items():
+        assert (output / "shared-on-0").exists()
+        assert (output / "shared-on-1").exists() == ("num_generations" in case)
+
+
+def check_against_one_process(checkpoint, tmp_path, chosen, broken, **common):
+    common["learning_rate"] = 0.02
     cases = {
         tmp_path / f"{at}-{name}-{family}": {"model": checkpoint(family), "deepspeed": engine(name), **common, **own}
         for at, (name, family, own) in enumerate(chosen)
@@ -84,3 +109,4 @@ def test_two_ranks_that_stop_and_resume_give_one_processs_result(checkpoint, med
             values = [[line.get(name, 0) for line in metrics(folder)] for folder in (output, alone)]
             assert values[0] == pytest.approx(values[1], rel=1e-3, abs=1e-6), name
         AutoModelForImageTextToText.from_pretrained(output)
+    return cases

@@ -79,6 +79,17 @@ def unlike_rows():
     ]
 
 
+def rows_about_few_videos():
+    """Four about one video, of which two ask the same; the same ids on another video; and one that shares nothing."""
+    question = "Which of the two on the table does the hand take first, and where does it put that one down?"
+    asked = {"a": question, "again": question, "longer": f"{question} Why?", "else": "What happens?"}
+    return [
+        *(r2_row(name, "short.mp4", text) for name, text in asked.items()),
+        r2_row("twin", "other.mp4", question),
+        {"id": "text", "prompt": "What is 2 + 2?", "answer": "4", "teacher_context": "It is 4."},
+    ]
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return str(path)

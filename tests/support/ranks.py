@@ -13,7 +13,8 @@ from transformers import TrainerCallback
 
 from open_r1_video.engine import zero
 from open_r1_video.errors import UserError
-from support.clips import ROOT, r2_row, unlike_rows
+from open_r1_video.models import layers
+from support.clips import ROOT, r2_row, rows_about_few_videos, unlike_rows
 from support.driving import smooth_adaptors, uneven_scenes
 from support.forked import on_ranks
 from support.runs import StopAt, make_trainer
@@ -27,6 +28,13 @@ def uneven_rows():
     for row in (text, image, blind, both):
         row["answer"] = row["id"] * 2
     return [short, text, long, blind, image, r2_row("x", "broken.mp4"), both, r2_row("y", "broken.mp4"), r2_row("z")]
+
+
+def unevenly_shared_rows():
+    """At 4 rows a step, rank 0 of 2 gets pairs about one video. Rank 1 gets two unlike rows, then one, then none."""
+    first, again, longer, other, twin, text = rows_about_few_videos()
+    steps = [first, twin, again, text], [longer, r2_row("y", "long.mp4"), other, r2_row("x", "broken.mp4")]
+    return [*steps[0], *steps[1], r2_row("z")]
 
 
 def engine(name):
@@ -54,25 +62,30 @@ class Poison(TrainerCallback):
 
 # Rows are dealt by cost, and these costs give rank 1 of 2 every second row.
 @mock.patch("open_r1_video.engine.trainer.likely_tokens", lambda sample, args: (3, 2, 0, 1)[sample.origin.number % 4])
-def run_case(output, model, media, stop_at=None, poison=False, then=None, **settings):
+def run_case(output, model, media, stop_at=None, poison=False, then=None, rows=None, **settings):
     """`then` holds the settings that change when the run goes on from `stop_at`."""
 
     def trainer(*callbacks):
         with mock.patch("open_r1_video.engine.plan.supports_bf16", return_value=True):
             extras = {"callbacks": [*callbacks, Poison()] if poison else list(callbacks)}
-            rows = uneven_scenes() if settings.get("method") == "drive" else uneven_rows()
-            return make_trainer(model, rows, media, output, extras=extras, **{**SEQUENTIAL, **settings})
+            own = rows or (uneven_scenes() if settings.get("method") == "drive" else uneven_rows())
+            return make_trainer(model, own, media, output, extras=extras, **{**SEQUENTIAL, **settings})
 
     if stop_at:
         trainer(StopAt(stop_at)).train()
         settings.update(then or {})
     made, error = trainer(), None
-    with mock.patch.object(zero, "whole", wraps=zero.whole) as gathers:
+    with (
+        mock.patch.object(zero, "whole", wraps=zero.whole) as gathers,
+        mock.patch.object(layers, "packed_inputs", wraps=layers.packed_inputs) as packed,
+    ):
         try:
             made.train("auto")
         except UserError as stopped:
             error = str(stopped)
     made.save_model()
+    if any(segment.parent is not None for call in packed.call_args_list for segment in call.args[0]):
+        Path(output, f"shared-on-{made.args.process_index}").touch()
     if made.is_world_process_zero():
         teacher = made.weights.copies.get("teacher")
         facts = {

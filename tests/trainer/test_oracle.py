@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from support import three_pass
-from support.clips import unlike_rows
+from support.clips import rows_about_few_videos, unlike_rows
 from support.runs import assert_same_weights, largest_change, make_trainer, metrics, rollouts, train, weights
 from support.tiny import ALL_FAMILIES
 from transformers import AutoModelForImageTextToText, TrainerCallback
@@ -33,12 +33,12 @@ def load(folder, lora):
     )
 
 
-def check_against_oracle(folder, media, output, steps=1, lora=False, **settings):
+def check_against_oracle(folder, media, output, steps=1, lora=False, rows=None, **settings):
     gradients = Gradients()
     settings = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "log_rollouts": 6, **settings}
     trainer = make_trainer(
         load(folder, lora),
-        unlike_rows(),
+        rows or unlike_rows(),
         media,
         output,
         extras={"callbacks": [gradients]},
@@ -118,6 +118,20 @@ def test_each_objective_equals_the_oracle(tiny, media, tmp_path, divergence, met
 def test_a_wider_external_teacher_equals_the_oracle(tiny, media, tmp_path, family):
     teacher = tiny(family, tied=False, seed=5, width=64)
     check_against_oracle(tiny(family), media, tmp_path, 2, teacher_model_path=teacher, learning_rate=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3", {"lora": True, "freeze_vision": False}),
+        ("qwen3_5", {"teacher": "ema", "recompute_layers": "1"}),
+        *(pytest.param(each, {"freeze_vision": False}, marks=pytest.mark.exhaustive) for each in ALL_FAMILIES),
+    ],
+    ids=str,
+)
+def test_rows_about_one_video_equal_the_oracle(tiny, media, tmp_path, family, settings):
+    check_against_oracle(tiny(family), media, tmp_path, rows=rows_about_few_videos(), **settings)
 
 
 def test_the_split_into_micro_batches_does_not_change_the_update(tiny, media, tmp_path):

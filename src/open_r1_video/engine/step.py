@@ -21,7 +21,7 @@ from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.weights import STUDENT, Weights
 from open_r1_video.generation.answering import read_reply
 from open_r1_video.generation.interface import Sampler, sampler_log_probs
-from open_r1_video.generation.prefix import Prefix, completion_states_after
+from open_r1_video.generation.prefix import Prefix, completion_states_after, shared_start
 from open_r1_video.generation.rollout import Rollout, RolloutKey, for_each_token, sampled_ids
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws
@@ -40,8 +40,9 @@ from open_r1_video.models.hidden import (
     completion_states,
     encode_frozen,
     encode_with_gradient,
+    pack_rows,
     recording_routers,
-    states_at,
+    run_rows,
     with_completions,
 )
 from open_r1_video.models.loading import stop_ids
@@ -88,7 +89,8 @@ class Step:
     ) -> Scores:
         """The distribution at each sampled token under a named set of weights, after the student's or teacher's prompt.
 
-        With `cache`, the student's own weights skip what the prompt shares with the rollout's.
+        With `cache`, the student's own weights skip what the prompt shares with the rollout's, if that saves more
+        than computing the prefix that the rollouts share among themselves once.
         """
         with self.timed("score" if weights == STUDENT else weights):
             model, family, is_student, has_students_tower = self.weights.use(weights)
@@ -100,7 +102,7 @@ class Step:
             prompts = [Tokens.of(prompt, model, family) for prompt in shown]
             # A teacher with nothing more to see takes the student's very path, so that their divergence is exactly 0.
             sees_more = all(each.example.teacher != each.example.student for each in rollouts)
-            if is_student and sees_more and rollouts and cache and all(each.key in cache for each in rollouts):
+            if is_student and sees_more and cache and self._cache_saves_more(cache, rollouts, prompts, features):
                 hidden = torch.cat(
                     [
                         completion_states_after(model, family, cache[each.key], prompt, each.completion, features)
@@ -156,14 +158,14 @@ class Step:
         With experts, a row's router loss counts at each of its places, under the first term's weights.
         """
         with self.autocast(), recording_routers(self.student, self.family) as router_logits:
-            hidden = states_at(self.student, self.family, rows, places, features)
-        loss = self.output_loss(hidden, tokens, terms, temperature, banned)
+            states = run_rows(self.student, self.family, rows, features)
+        loss = self.output_loss(states.at(places), tokens, terms, temperature, banned)
         if not router_logits:
             return loss
         coefficient = self.args.router_aux_loss_coef
         with torch.set_grad_enabled(torch.is_grad_enabled() and coefficient > 0):
-            # A rank without rows ran on one token, and must take the same way back as the others.
-            routing = balance(router_logits, [len(row) for row in rows] or [1], self.family.experts_per_token)
+            # A rank without rows ran on one token, and must run the same backward pass as the others.
+            routing = balance(router_logits, states.indices, self.family.experts_per_token)
         for name, values in (("router_loss", routing.loss), ("router_imbalance", routing.imbalance)) if rows else ():
             self.log.values[name] = [*self.log.values.get(name, ()), *values.tolist()]
         if not coefficient:
@@ -288,6 +290,18 @@ class Step:
                     Rollout(sample, example, generation, prompt, own, ids, reply, self.encoder.opens_thought)
                 )
         return rollouts
+
+    def _cache_saves_more(
+        self, cache: KeyValueCache, rollouts: Sequence[Rollout], prompts: Sequence[Tokens], features: Features
+    ) -> bool:
+        if not rollouts or any(each.key not in cache for each in rollouts):
+            return False
+        rows, _ = with_completions(prompts, [each.completion for each in rollouts])
+        cached = sum(
+            shared_start(cache[each.key].tokens, row, features, len(prompt) - 1)[0]
+            for each, row, prompt in zip(rollouts, rows, prompts, strict=True)
+        )
+        return sum(map(len, rows)) - cached < len(pack_rows(self.family, rows)[0])
 
     def _rollouts_that_fit(self, prompts: Sequence[Tokens]) -> int:
         """The batch size for as few batches as free memory allows, all of about the same size."""

@@ -17,18 +17,18 @@ class Balance(NamedTuple):
     imbalance: Tensor  # [rows]; the busiest expert's load over the mean load, averaged over the layers
 
 
-def balance(router_logits: Sequence[Tensor], lengths: Sequence[int], experts_per_token: int) -> Balance:
-    """From each layer's `[rows * longest, experts]` logits, for rows that are padded on the right or packed."""
+def balance(router_logits: Sequence[Tensor], rows: Sequence[Tensor], experts_per_token: int) -> Balance:
+    """From each layer's `[tokens, experts]` logits, and each row's indices in them. A shared token counts in each."""
     device, experts = router_logits[0].device, router_logits[0].shape[-1]
-    counts = torch.tensor(lengths, device=device)[:, None]
-    share = ((torch.arange(max(lengths), device=device) < counts) / counts)[..., None]  # 0 for padding
+    indices = pad_sequence(list(rows), batch_first=True).to(device)
+    counts = torch.tensor([len(row) for row in rows], device=device)[:, None]
+    share = ((torch.arange(indices.shape[1], device=device) < counts) / counts)[..., None]  # 0 for padding
     loads, probabilities = [], []  # [rows, experts] for each layer
     for logits in router_logits:
-        rows = logits.split(list(lengths) if len(logits) == sum(lengths) else max(lengths))
-        each = pad_sequence(list(rows), batch_first=True).softmax(-1, dtype=torch.float32)
+        each = logits.softmax(-1, dtype=torch.float32)
         chosen = torch.zeros_like(each).scatter_(-1, each.topk(experts_per_token).indices, 1.0)
-        loads.append((chosen * share).sum(1))
-        probabilities.append((each * share).sum(1))
+        loads.append((chosen[indices] * share).sum(1))
+        probabilities.append((each[indices] * share).sum(1))
     load, probability = torch.stack(loads), torch.stack(probabilities)
     loss = experts * (load.mean(0) * probability.mean(0)).sum(-1)
     return Balance(loss, (load.amax(-1) / load.mean(-1)).mean(0))

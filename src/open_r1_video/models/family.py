@@ -144,6 +144,10 @@ class Family(ABC):
     def token_count(self, size: Size) -> int:
         return size[0] * size[1] // self.token_side**2
 
+    def feature_count(self, visual: Visual) -> int:
+        """How many of a prompt's tokens take their embeddings from `visual`."""
+        return sum(map(self.placeholder(visual).count, self.tokenizer.convert_ids_to_tokens(self.placeholder_ids)))
+
     # Sizes, by arithmetic on the config, for planning memory.
 
     def cache_bytes_per_token(self, dtype: torch.dtype) -> int:

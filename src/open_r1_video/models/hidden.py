@@ -1,11 +1,11 @@
 """From prompts to hidden states, with vision features that are computed once and passed in."""
 
 import contextlib
-import itertools
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from open_r1_video.data.messages import Media
 from open_r1_video.kernels.kernel import autocast_dtype
 from open_r1_video.models import layers
 from open_r1_video.models.family import Family, Pixels
+from open_r1_video.models.packing import Packing, pack
 from open_r1_video.models.prompts import Prompt
 
 Features = Mapping[Visual, torch.Tensor]  # [levels, tokens, hidden] each
@@ -58,6 +59,20 @@ class Tokens:
             torch.cat([self.is_visual, torch.zeros(len(text_ids), dtype=torch.bool)]),
             self.visuals,
         )
+
+
+class States(NamedTuple):
+    """The hidden states of a pass. Rows that share a prefix point to the same states for it."""
+
+    hidden: torch.Tensor  # [tokens computed, hidden]
+    indices: list[torch.Tensor]  # for each row, where its tokens are in `hidden`
+
+    def at(self, places: Sequence[Sequence[int]]) -> torch.Tensor:
+        """`[all places, hidden]`, row after row."""
+        if not places:
+            return self.hidden[:0]
+        chosen = torch.cat([row[list(own)] for row, own in zip(self.indices, places, strict=True)])
+        return self.hidden[chosen.to(self.hidden.device)]
 
 
 @torch.no_grad()
@@ -150,32 +165,52 @@ def with_completions(
 def states_at(
     model: PreTrainedModel, family: Family, rows: Sequence[Tokens], places: Sequence[Sequence[int]], features: Features
 ) -> torch.Tensor:
-    """`[all places, hidden]`, row after row. The rows are packed end to end, so no work goes to padding."""
-    if not rows:  # a rank without rows still runs every module, to keep step with the others
-        filler = Tokens.of(Prompt([0]), model, family)
-        return run_decoder(model, family, [filler], features)[0, :0]
-    lengths = [len(row) for row in rows]
-    if len(rows) > 1 and _prepare(model, family):
-        hidden = run_decoder(
-            model, family, [_packed(rows)], features, None, **layers.packed_inputs(lengths, model.device)
-        )
-    else:
-        hidden, lengths = run_decoder(model, family, rows, features), [max(lengths)] * len(rows)
-    starts = itertools.accumulate(lengths, initial=0)
-    chosen = torch.cat([start + torch.tensor(own) for start, own in zip(starts, places, strict=False)])
-    return hidden.flatten(0, 1)[chosen.to(hidden.device)]
+    """`[all places, hidden]`, row after row."""
+    return run_rows(model, family, rows, features).at(places)
 
 
-def _packed(rows: Sequence[Tokens]) -> Tokens:
-    return Tokens(
-        torch.cat([row.ids for row in rows]),
-        torch.cat([row.positions for row in rows], dim=-1),
-        torch.cat([row.is_visual for row in rows]),
-        tuple(visual for row in rows for visual in row.visuals),
+def run_rows(model: PreTrainedModel, family: Family, rows: Sequence[Tokens], features: Features) -> States:
+    """One pass over all rows. They are packed, so no work goes to padding and a shared prefix is computed once."""
+    # A rank without rows still runs every module, to keep step with the others.
+    rows = rows or [Tokens.of(Prompt([0]), model, family)]
+    if len(rows) == 1 or not _prepare(model, family):
+        hidden = run_decoder(model, family, rows, features)
+        indices = [number * hidden.shape[1] + torch.arange(len(row)) for number, row in enumerate(rows)]
+        return States(hidden.flatten(0, 1), indices)
+    packed, packing = pack_rows(family, rows)
+    inputs = layers.packed_inputs(packing.segments, model.device)
+    hidden = run_decoder(model, family, [packed], features, None, **inputs)
+    return States(hidden[0], list(map(torch.from_numpy, packing.indices())))
+
+
+def pack_rows(family: Family, rows: Sequence[Tokens]) -> tuple[Tokens, Packing]:
+    """Tokens are shared if their ids, positions and visuals are equal: different videos may have the same ids."""
+    visuals = list(dict.fromkeys(visual for row in rows for visual in row.visuals))
+    numbers, count = {visual: number for number, visual in enumerate(visuals)}, functools.cache(family.feature_count)
+    fields = []
+    for row in rows:
+        shown = np.full(len(row), -1)
+        shown[row.is_visual.numpy()] = np.repeat([numbers[v] for v in row.visuals], list(map(count, row.visuals)))
+        fields.append(np.column_stack([shown, row.ids.numpy(), row.positions.numpy().T]))
+    packing = pack(fields)
+    spans = [(segment.row, slice(segment.start, segment.end)) for segment in packing.segments]
+    # Rows that agree up to a visual's first token agree on all of it, so no segment starts inside one.
+    packed_visuals: list[Visual] = []
+    for number, span in spans:
+        row = rows[number]
+        firsts = row.is_visual.numpy().nonzero()[0][np.cumsum([0, *map(count, row.visuals)])[:-1]]
+        packed_visuals += [v for v, first in zip(row.visuals, firsts, strict=True) if span.start <= first < span.stop]
+    packed = Tokens(
+        torch.cat([rows[number].ids[span] for number, span in spans]),
+        torch.cat([rows[number].positions[..., span] for number, span in spans], dim=-1),
+        torch.cat([rows[number].is_visual[span] for number, span in spans]),
+        tuple(packed_visuals),
     )
+    return packed, packing
 
 
 def _prepare(model: PreTrainedModel, family: Family) -> bool:
+    """Returns whether the decoder takes packed rows."""
     embeddings: Any = model.get_input_embeddings()
     dtype = autocast_dtype(model.device) or embeddings.weight.dtype
     return layers.prepare(family.decoder(model), model.device, dtype)

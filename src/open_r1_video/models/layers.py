@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from open_r1_video.kernels import layers as kernels
 from open_r1_video.kernels.kernel import are_on
+from open_r1_video.models import packed_attention
+from open_r1_video.models.packing import Segment
 
 # Language models whose layers are: RMS norm, attention with a rotary embedding, RMS norm, a SwiGLU MLP or experts.
 _LLAMA_LIKE = ("llama", "qwen2", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text", "qwen3_vl_moe_text")
@@ -63,9 +64,9 @@ def prepare(decoder: Any, device: torch.device, dtype: torch.dtype) -> bool:
     return all(mixers) and decoder.config._attn_implementation != "eager"
 
 
-def packed_inputs(lengths: Sequence[int], device: torch.device) -> dict[str, object]:
-    """For a pass over rows that lie end to end. An empty mask keeps transformers from building a square one."""
-    return {"row_lengths": tuple(lengths), "attention_mask": torch.empty(0, 0, 0, 0, device=device)}
+def packed_inputs(segments: Sequence[Segment], device: torch.device) -> dict[str, object]:
+    """For a pass over a packed sequence. An empty mask keeps transformers from building a square one."""
+    return {"segments": tuple(segments), "attention_mask": torch.empty(0, 0, 0, 0, device=device)}
 
 
 def is_dense(mlp: nn.Module) -> bool:
@@ -111,10 +112,10 @@ def _mlp(module: Any, states: Tensor) -> Tensor:
 
 
 def _attention(
-    module: Any, layout: Layout, hidden_states: Tensor, *, row_lengths: Sequence[int] = (), **inputs: Any
+    module: Any, layout: Layout, hidden_states: Tensor, *, segments: Sequence[Segment] = (), **inputs: Any
 ) -> tuple[Tensor, Tensor | None]:
     implementation = module.config._attn_implementation
-    if implementation == "eager" or not (row_lengths or are_on(hidden_states.device)):
+    if implementation == "eager" or not (segments or are_on(hidden_states.device)):
         return type(module).forward(module, hidden_states, **inputs)
     # In transformers' order: ZeRO-3 gathers each module as it is called, and another rank may take the path above.
     queries = module.q_proj(hidden_states).unflatten(-1, (layout.heads, -1))
@@ -125,25 +126,21 @@ def _attention(
     keys = module.k_norm(keys) if layout.has_head_norms else keys
     values = module.v_proj(hidden_states).unflatten(-1, (layout.kv_heads, -1))
     queries, keys = kernels.rotate(queries, keys, *inputs.pop("position_embeddings"))
-    dropout = module.attention_dropout if module.training else 0.0
-    attend = functools.partial(ALL_ATTENTION_FUNCTIONS[implementation], module, dropout=dropout, scaling=module.scaling)
-    if row_lengths:
-        rows = zip(*(each.split(list(row_lengths), 1) for each in (queries, keys, values)), strict=True)
-        output = torch.cat([attend(*(each.transpose(1, 2) for each in row), None)[0] for row in rows], 1)
+    if segments:
+        output = packed_attention.attention(module, segments, queries, keys, values)
     else:
         queries, keys, values = (each.transpose(1, 2) for each in (queries, keys, values))
         if (cache := inputs.pop("cache", None)) is not None:
             keys, values = cache.update(keys, values, module.layer_idx)
-        output = attend(queries, keys, values, inputs.pop("attention_mask", None), **inputs)[0]
+        mask = inputs.pop("attention_mask", None)
+        inputs |= {"dropout": module.attention_dropout if module.training else 0.0, "scaling": module.scaling}
+        output = ALL_ATTENTION_FUNCTIONS[implementation](module, queries, keys, values, mask, **inputs)[0]
     if layout.gated:
         output = output * gate.sigmoid()
     return module.o_proj(output.flatten(2)), None
 
 
-def _linear_attention(module: Any, hidden_states: Tensor, *, row_lengths: Sequence[int] = (), **inputs: Any) -> Tensor:
-    """Packed rows are padded for it. A call for each row would hang ZeRO-3, whose ranks have unequal rows."""
-    if not row_lengths:
-        return type(module).forward(module, hidden_states, **inputs)
-    padded = pad_sequence(list(hidden_states[0].split(list(row_lengths))), batch_first=True)
-    output = type(module).forward(module, padded)
-    return torch.cat([row[:length] for row, length in zip(output, row_lengths, strict=True)])[None]
+def _linear_attention(module: Any, hidden_states: Tensor, *, segments: Sequence[Segment] = (), **inputs: Any) -> Tensor:
+    if segments:
+        return packed_attention.linear_attention(module, segments, hidden_states)
+    return type(module).forward(module, hidden_states, **inputs)
