@@ -192,7 +192,7 @@ def test_ranks_share_a_steps_rows_evenly_and_lose_none(costs, ranks, size, step_
         world_size=ranks,
         per_device_train_batch_size=size,
         step_rows=step_rows,
-        workload=SimpleNamespace(repeats=1),
+        workload=SimpleNamespace(repeats=1, samples=False),
         dataloader_drop_last=False,
         seed=0,
         data_seed=None,

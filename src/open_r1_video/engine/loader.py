@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 import numpy as np
 
+from open_r1_video.data.clips import clip_of, grouped
 from open_r1_video.data.epochs import GAP, Epochs
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
@@ -31,13 +32,17 @@ def likely_tokens(sample: Sample, args: RunConfig) -> float:
 
 
 class RankBatches:
-    """This rank's micro-batches. A step's rows depend on the seed and the step's total size, not on how it is split.
+    """This rank's rows. A step's rows depend on the seed and the step's total size, not on how it is split.
 
-    A step with too few rows has short or empty micro-batches, because repeating rows would count them twice.
+    A step has as many batches as micro-batches, but `Step.split` forms those. A batch is one worker's job, and has all
+    of this rank's rows about a clip. It may be empty, because repeating rows would count them twice.
     """
 
-    def __init__(self, costs: Sequence[float], args: RunConfig, epochs: Epochs | None = None) -> None:
-        self.costs, self.epochs = np.asarray(costs), epochs or Epochs(range(len(costs)))
+    def __init__(
+        self, costs: Sequence[float], args: RunConfig, epochs: Epochs | None = None, samples: Sequence[object] = ()
+    ) -> None:
+        self.costs, self.epochs, self.samples = costs, epochs or Epochs(range(len(costs))), samples
+        self.reply_cost = args.num_generations * args.max_completion_length / 2 if args.workload.samples else 0
         self.rank, self.ranks = args.process_index, args.world_size
         self.size, self.step_rows = args.per_device_train_batch_size, args.step_rows
         self.steps, self.repeats = steps_per_epoch(len(self.epochs), args), args.workload.repeats
@@ -47,35 +52,59 @@ class RankBatches:
         self.start = 0  # batches of the next pass that a resumed run has already seen
 
     def __len__(self) -> int:
-        return sum(1 for _ in self._split(self.epochs.indices(self.seed, 0)))
+        return sum(count for _, count in self._steps(self.epochs.indices(self.seed, 0)))
 
     def __iter__(self) -> Iterator[list[int]]:
         order = self.epochs.indices(self.seed, self.epoch)
         if self.shuffle:
             np.random.default_rng([self.seed, self.epoch]).shuffle(order)
         start, self.start = self.start, 0
-        yield from itertools.islice(self._split(order), start, None)
+        for rows, count in self._steps(order):
+            if start < count:
+                clips = self._own_clips(rows)
+                for numbers in np.array_split(np.arange(len(clips)), count)[start:]:
+                    yield [row for number in numbers for row in clips[number]]
+            start = max(start - count, 0)
 
-    def _split(self, order: np.ndarray) -> Iterator[list[int]]:
+    def _steps(self, order: np.ndarray) -> Iterator[tuple[list[int], int]]:
+        """Each step's rows on all ranks, and its number of micro-batches."""
         width = self.ranks * self.size
         for step in range(self.steps):
             rows = order[step // self.repeats * self.step_rows :][: self.step_rows]
             # Trainer lets only an epoch's very last step have fewer micro-batches.
             micro_batches = math.ceil((len(rows) if step == self.steps - 1 else self.step_rows) / width)
-            rows = rows[rows != GAP]
-            if self.ranks > 1:  # balance the ranks: sort by estimated cost, then assign in snake order
-                rows = rows[np.argsort(-self.costs[rows], kind="stable")]
-            turn = np.arange(len(rows)) % (2 * self.ranks)
-            own = rows[np.minimum(turn, 2 * self.ranks - 1 - turn) == self.rank]
-            for at in range(micro_batches):
-                yield own[at * self.size : (at + 1) * self.size].tolist()
+            yield rows[rows != GAP].tolist(), micro_batches
+
+    def _own_clips(self, rows: list[int]) -> list[list[int]]:
+        """This rank's rows, by clip. Each clip goes to the least loaded rank that has room for all of it."""
+        clips = grouped(rows, self._clip)
+        if self.ranks == 1:
+            return clips
+        room, loads, own = [math.ceil(len(rows) / self.ranks)] * self.ranks, [0.0] * self.ranks, []
+        for clip in sorted(clips, key=lambda clip: (-len(clip), -self._cost(clip))):
+            while clip:
+                _, _, rank = min((-min(room[each], len(clip)), loads[each], each) for each in range(self.ranks))
+                taken, clip = clip[: room[rank]], clip[room[rank] :]
+                room[rank] -= len(taken)
+                loads[rank] += self._cost(taken)
+                if rank == self.rank:
+                    own.append(taken)
+        return own
+
+    def _clip(self, row: int) -> Hashable:
+        return clip_of(self.samples[row]) if row < len(self.samples) else row
+
+    def _cost(self, clip: list[int]) -> float:
+        """A prompt is nearly all video, so the shortest stands for the prefix that is computed once."""
+        costs = [self.costs[row] for row in clip]
+        return sum(costs) - (len(clip) - 1) * min(costs) + len(clip) * self.reply_cost
 
 
 class TrainLoader(WorkerLoader):
     def __init__(
         self, examples: Examples, costs: Sequence[float], args: RunConfig, epochs: Epochs | None = None
     ) -> None:
-        self.batches = RankBatches(costs, args, epochs)
+        self.batches = RankBatches(costs, args, epochs, examples.samples)
         workers = args.dataloader_num_workers
         # Enough in flight that the whole next step is ready when this one ends.
         wanted = args.gradient_accumulation_steps * args.workload.rollout_steps

@@ -3,10 +3,13 @@
 Lengths are settled on plans alone. Frames are decoded last, once, at their final sizes.
 """
 
+import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar, cast
+from typing import Generic, Self, TypeVar, cast
 
+from open_r1_video.data.clips import clip_of
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.data.media.frame_cache import FrameCache
 from open_r1_video.data.media.visuals import MediaReader, Visual
@@ -44,6 +47,8 @@ class Example:
 class ExampleBuilder:
     """Builds the student's prompt. It holds no weights, so it can be sent to loader workers."""
 
+    _reader: MediaReader | None = None
+
     def __init__(self, family: Family, config: PromptConfig, encode: Encode | None = None) -> None:
         """`encode` replaces the model's own chat template and tokenizer, for a model behind a server."""
         self.family = family
@@ -78,7 +83,13 @@ class ExampleBuilder:
         return []
 
     def viewer(self) -> Viewer:
-        return Viewer(self.family, self.config, MediaReader(self.config.video_timeout, self.cache))
+        return Viewer(self.family, self.config, self._reader or MediaReader(self.config.video_timeout, self.cache))
+
+    def for_one_clip(self) -> Self:
+        """A copy whose examples share their decoded frames, which it keeps."""
+        made = copy.copy(self)
+        made._reader = self.viewer().reader
+        return made
 
     def fits(self, turns: Turns) -> bool:
         limit = self.config.max_prompt_length
@@ -116,6 +127,16 @@ class Examples(Generic[Row, Built]):
 
     def __getitem__(self, index: int) -> Built:
         return self.builder(self.samples[index])
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Built]:
+        """A loader's batch. Neighbouring rows about one clip decode it once."""
+        built: list[Built] = []
+        for _, rows in itertools.groupby((self.samples[index] for index in indices), clip_of):
+            builder: Callable = (
+                self.builder.for_one_clip() if isinstance(self.builder, ExampleBuilder) else self.builder
+            )
+            built += map(builder, rows)
+        return built
 
 
 def warnings_about(data: SampleSet, builder: object) -> list[str]:

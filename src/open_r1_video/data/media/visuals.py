@@ -1,6 +1,7 @@
 """Plans for what to show a model, and their pixels. Planning needs no pixels, so each video is decoded once."""
 
 import functools
+import itertools
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from open_r1_video.data.media import decoder, urls
-from open_r1_video.data.media.frame_cache import FrameCache
+from open_r1_video.data.media.frame_cache import FrameCache, Wanted
 from open_r1_video.data.media.locator import is_url
 from open_r1_video.data.media.pictures import frames_in, index_frames, open_picture
 from open_r1_video.data.media.sampling import frames_inside as frames_inside
@@ -44,12 +45,13 @@ class Visual:
 
 
 class MediaReader:
-    """Opens the media of one sample, each file once."""
+    """Opens the media of the samples about one clip: each file once, and each visual is decoded once."""
 
     def __init__(self, timeout: float = decoder.DEFAULT_TIMEOUT, cache: FrameCache | None = None) -> None:
         self.timeout, self.cache = timeout, cache
         self._indexes: dict[tuple[str | tuple[str, ...], float], VideoIndex] = {}
         self._images: dict[Hashable, Image.Image] = {}
+        self._pixels: dict[Visual, np.ndarray] = {}
 
     def index(self, media: Media) -> VideoIndex:
         source = media.source
@@ -74,28 +76,35 @@ class MediaReader:
 
     def pixels(self, visuals: Iterable[Visual]) -> dict[Visual, np.ndarray]:
         """uint8 `[frames, height, width, 3]` for each visual."""
-        pixels = {}
+        distinct = dict.fromkeys(visuals)
         by_video: dict[VideoIndex, list[Visual]] = {}
-        for visual in dict.fromkeys(visuals):
+        for visual in distinct:
             if visual.frames:
                 by_video.setdefault(self.index(visual.media), []).append(visual)
-            else:
-                pixels[visual] = np.stack([resize(self._image(visual.media), visual.size, visual.media.box)])
+            elif visual not in self._pixels:
+                self._pixels[visual] = np.stack([resize(self._image(visual.media), visual.size, visual.media.box)])
         for index, shown in by_video.items():
-            wanted = [
-                (frame, visual.size, visual.media.box) if visual.media.box else (frame, visual.size)
-                for visual in shown
-                for frame in visual.frames
-            ]
-            decode = functools.partial(self.frames, index, wanted)
-            frames = iter(self.cache.frames(index, wanted, decode) if self.cache else decode())
-            pixels.update({visual: np.stack([next(frames) for _ in visual.frames]) for visual in shown})
-        return pixels
+            # The disk cache is asked for all of a row's frames, so that its keys do not depend on the rows before.
+            decode = functools.partial(self._frames_of, index, shown)
+            frames = iter(self.cache.frames(index, _requests(shown), decode) if self.cache else decode())
+            for visual in shown:
+                own = [next(frames) for _ in visual.frames]
+                if visual not in self._pixels:
+                    self._pixels[visual] = np.stack(own)
+        return {visual: self._pixels[visual] for visual in distinct}
 
     def frames(self, index: VideoIndex, wanted: Sequence[Request]) -> list[np.ndarray]:
         if index.files:
             return [resize(open_picture(index.files[each[0]]), *each[1:]) for each in wanted]
         return decoder.read_frames(index, wanted, self.timeout)
+
+    def _frames_of(self, index: VideoIndex, shown: Sequence[Visual]) -> list[np.ndarray]:
+        """Only the visuals that no earlier row showed are decoded."""
+        wanted = _requests(visual for visual in shown if visual not in self._pixels)
+        new, frames = iter(self.frames(index, wanted) if wanted else ()), list[np.ndarray]()
+        for visual in shown:
+            frames.extend(self._pixels[visual] if visual in self._pixels else itertools.islice(new, len(visual.frames)))
+        return frames
 
     def _image(self, media: Media) -> Image.Image:
         source = media.source
@@ -108,3 +117,11 @@ class MediaReader:
     def _local(self, source: str) -> str:
         """A row keeps its URL only where the user has allowed fetching."""
         return urls.fetch(source, self.timeout) if is_url(source) else source
+
+
+def _requests(visuals: Iterable[Visual]) -> Wanted:
+    return [
+        (frame, visual.size, visual.media.box) if visual.media.box else (frame, visual.size)
+        for visual in visuals
+        for frame in visual.frames
+    ]
