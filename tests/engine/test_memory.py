@@ -203,3 +203,13 @@ def test_vllm_is_counted_within_its_share_and_only_while_it_is_awake():
     assert "vLLM" not in phases()["student's pass"]
     assert "vLLM" in phases("--vllm_enable_sleep_mode=false")["student's pass"]
     assert "leaves no room" in report(*WHOLE_2B, "--use_vllm", "--vllm_gpu_memory_utilization=0.01")
+
+
+def test_the_estimate_counts_a_groups_prompt_once_unless_attention_is_eager():
+    def activations(*argv):
+        args, family = planned("--config=grpo_2b", *argv, kind=GRPOConfig), family_of("Qwen3-VL-2B")
+        tokens = memory.micro_batch_tokens(args, LENGTHS[0] + args.max_completion_length, True)
+        assert tokens > LENGTHS[0] + 8 * args.max_completion_length
+        return memory.phases(family, args, memory.Sizes.of(family, args), *LENGTHS, 1)["student's pass"]["activations"]
+
+    assert activations() < 0.7 * activations("--attn_implementation=eager")

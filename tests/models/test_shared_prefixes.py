@@ -42,7 +42,7 @@ def test_packing_keeps_every_row_and_never_takes_more_memory(rows):
     for number, (_, start, end, parent) in enumerate(packing.segments):
         assert start < end
         assert start == 0 if parent is None else parent < number and packing.segments[parent].end == start
-    assert packing.memory_tokens <= sum(map(len, rows))
+    assert packing.memory_tokens() <= sum(map(len, rows))
 
 
 def test_a_video_its_questions_and_their_replies_make_three_levels():

@@ -16,6 +16,7 @@ from open_r1_video.losses.chunked import CHUNK_ENTRIES, PIECE_ENTRIES
 from open_r1_video.models import lora
 from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import TOWER_PIXELS
+from open_r1_video.models.packing import most_memory_tokens
 
 Parts = dict[str, float]  # bytes on one GPU, by what they hold
 
@@ -160,6 +161,8 @@ def phases(
     own, text = Footprint(family, args, sizes), family.config.get_text_config()
     batch, completion = args.per_device_train_batch_size * args.num_generations, args.max_completion_length
     rollouts, hidden_state = rollouts_per_gpu(args), text.hidden_size * own.width
+    shares = args.num_generations > 1 and args.attn_implementation != "eager" and family.shares_prefixes
+    tokens = micro_batch_tokens(args, student + completion, shares)
     levels = 1 + len(getattr(family.config.vision_config, "deepstack_visual_indexes", ()))
     rows = rollouts // args.num_generations
     features, view_features = rows * student * levels * hidden_state, view * levels * hidden_state
@@ -198,7 +201,8 @@ def phases(
         found["rollouts"] = without_gradient(students_copy, features, cache, prefill) | vllm
     if own.teacher or args.workload.has_reference:
         kept_cache = cache if own.teacher == "live" and rollout_batch >= rollouts else 0
-        one_layer = batch * (teacher + completion) * layer_bytes(family, args)
+        # Hindsight may give each rollout a teacher's prompt of its own.
+        one_layer = (batch * (teacher + completion) if own.teacher else tokens) * layer_bytes(family, args)
         work = max(one_layer, tower_bytes(family, args, view, rows))
         found["teacher's pass"] = without_gradient(teachers_copy, features + scores, kept_cache, work)
         found["teacher's pass"]["features of the teacher's view"] = rows * view_features
@@ -208,7 +212,7 @@ def phases(
         "weights": own.weights + own.gathered,
         "gradients": gradients,
         "features and scores": features + scores + own.teachers_output_layer,
-        "activations": student_bytes(family, args, batch * (student + completion), _recomputed(family, args), sizes),
+        "activations": student_bytes(family, args, tokens, _recomputed(family, args), sizes),
     }
     found["update"] = {**always, "gradients": gradients + own.update}
     if args.eval_strategy != "no":
@@ -229,6 +233,16 @@ def peak(family: Family, args: RunConfig, sizes: Sizes, student: int, teacher: i
 
 def gpu_bytes(family: Family, args: RunConfig, sizes: Sizes, student: int, teacher: int, view: int = 0) -> Parts:
     return peak(family, args, sizes, student, teacher, view)[1]
+
+
+def micro_batch_tokens(args: RunConfig, longest: int, shares_prefixes: bool) -> int:
+    """The most that the student's pass holds, where a prompt and one reply have at most `longest` tokens.
+
+    Rows about one clip need no allowance: `Step.split` adds them to a micro-batch only within this bound.
+    """
+    reply, replies = args.max_completion_length, args.num_generations
+    row = most_memory_tokens(max(longest - reply, 0), reply, replies) if shares_prefixes else replies * longest
+    return args.per_device_train_batch_size * row
 
 
 def least_rollout_batch(args: RunConfig) -> int:

@@ -6,7 +6,7 @@ order, even with no rows, because weights are gathered from all of them.
 
 import contextlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
@@ -14,15 +14,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from open_r1_video.data.clips import clip_of
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.samples import Sample
 from open_r1_video.engine import memory, zero
 from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.micro_batches import split_by_clip
 from open_r1_video.engine.weights import STUDENT, Weights
 from open_r1_video.generation.answering import read_reply
 from open_r1_video.generation.interface import Sampler, sampler_log_probs
 from open_r1_video.generation.prefix import Prefix, completion_states_after, shared_start
-from open_r1_video.generation.rollout import Rollout, RolloutKey, for_each_token, sampled_ids
+from open_r1_video.generation.rollout import Rollout, RolloutKey, by_row, for_each_token, sampled_ids
 from open_r1_video.generation.sampler import roll_out
 from open_r1_video.generation.sampling import rollout_draws
 from open_r1_video.generation.vllm_engine import VllmEngine
@@ -40,6 +42,7 @@ from open_r1_video.models.hidden import (
     completion_states,
     encode_frozen,
     encode_with_gradient,
+    memory_tokens,
     pack_rows,
     recording_routers,
     run_rows,
@@ -76,6 +79,7 @@ class Step:
         self.samples = {sample.origin.number: sample for sample in samples}
         self.stop_ids = stop_ids(weights.replica.model, self.family)
         self.vllm = _start_vllm(self.family, args) if args.use_vllm else None
+        self._last_encoded: dict[str, Features] | None = None  # by the weights' name; see `reusing_features`
 
     def sample(self, examples: Sequence[Example], step_number: int, keep_cache: bool = False) -> Sampled:
         """`--num_generations` graded rollouts for each example, from the student's present weights."""
@@ -98,7 +102,7 @@ class Step:
             examples = [rollout.example for rollout in rollouts]
             shown = [example.teacher if with_context else example.student for example in examples]
             missing = [visual for prompt in shown for visual in prompt.visuals if visual not in features]
-            features.update(encode_frozen(model, family, missing, _pixels_of(examples)))
+            features.update(self._encode(weights, missing, _pixels_of(examples)))
             prompts = [Tokens.of(prompt, model, family) for prompt in shown]
             # A teacher with nothing more to see takes the student's very path, so that their divergence is exactly 0.
             sees_more = all(each.example.teacher != each.example.student for each in rollouts)
@@ -191,11 +195,36 @@ class Step:
         return Loss(*zero.call_inside(head, head, loss, hidden))
 
     def split(self, rollouts: Sequence[Rollout], micro_batches: int) -> list[list[Rollout]]:
-        """Into micro-batches of similar lengths, to save padding. The gradient is a sum, so the order is free."""
+        """Into micro-batches, the longest first. A row's rollouts stay together, and a clip's rows if they fit."""
         logged = sorted(rollout.key for rollout in rollouts)[: self.args.log_rollouts]
-        marked = [replace(rollout, logged=rollout.key in logged) for rollout in rollouts]
-        marked.sort(key=lambda rollout: -len(rollout.prompt) - len(rollout.completion))
-        return in_parts(marked, self.args.per_device_train_batch_size * self.args.num_generations, micro_batches)
+        rows = by_row([replace(rollout, logged=rollout.key in logged) for rollout in rollouts])
+        rows.sort(key=lambda row: -len(row[0].prompt) - sum(len(rollout.completion) for rollout in row))
+        model, teachers = self.weights.replica.model, dict[int, Tokens]()
+
+        def teachers_prompt(example: Example) -> Tokens:
+            if id(example) not in teachers:
+                teachers[id(example)] = Tokens.of(example.teacher, model, self.family)
+            return teachers[id(example)]
+
+        def memory(batch: list[list[Rollout]]) -> list[float]:
+            """Of the student's pass and the teacher's, whose views of one clip may differ from row to row."""
+            own = [rollout for row in batch for rollout in row]
+            sides = [each.prompt for each in own], [teachers_prompt(each.example) for each in own]
+            passes = (with_completions(prompts, [each.completion for each in own])[0] for prompts in sides)
+            return [memory_tokens(self.student, self.family, sequences) for sequences in passes]
+
+        size = self.args.per_device_train_batch_size
+        batches = split_by_clip(rows, size, micro_batches, lambda row: clip_of(row[0].sample), memory)
+        return [[rollout for row in batch for rollout in row] for batch in batches]
+
+    @contextlib.contextmanager
+    def reusing_features(self) -> Iterator[None]:
+        """While the weights do not change, `score` reuses what its last call encoded: a clip may span micro-batches."""
+        self._last_encoded = {}
+        try:
+            yield
+        finally:
+            self._last_encoded = None
 
     def sampler(self, model: PreTrainedModel) -> contextlib.AbstractContextManager[Sampler]:
         """The run's sampler, with `model`'s weights. vLLM is awake only inside the block."""
@@ -290,6 +319,15 @@ class Step:
                     Rollout(sample, example, generation, prompt, own, ids, reply, self.encoder.opens_thought)
                 )
         return rollouts
+
+    def _encode(self, weights: str, visuals: Sequence[Visual], pixels: Pixels) -> Features:
+        model, family, *_ = self.weights.use(weights)
+        last = self._last_encoded.pop(weights, {}) if self._last_encoded else {}
+        found = {visual: last[visual] for visual in visuals if visual in last}
+        found |= encode_frozen(model, family, [visual for visual in visuals if visual not in found], pixels)
+        if self._last_encoded is not None:
+            self._last_encoded = {weights: found}
+        return found
 
     def _cache_saves_more(
         self, cache: KeyValueCache, rollouts: Sequence[Rollout], prompts: Sequence[Tokens], features: Features

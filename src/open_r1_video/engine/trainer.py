@@ -56,6 +56,7 @@ from open_r1_video.generation import vllm_setup
 from open_r1_video.losses.chunked import Loss
 from open_r1_video.models.example_builder import Example, ExampleBuilder, Examples, warnings_about
 from open_r1_video.models.family import Family
+from open_r1_video.models.hidden import can_pack
 from open_r1_video.models.loading import load_family
 from open_r1_video.runs.progress import use_progress_bar
 from open_r1_video.runs.step_log import RowResult
@@ -330,12 +331,12 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         loaded = [item for batch in batches for item in batch]
         examples = [item for item in loaded if not isinstance(item, Skip)]
         self.weights.invalidate()  # a callback may have changed the student
-        with torch.no_grad():
+        with torch.no_grad(), self.step.reusing_features():
             prepared = self.prepare_step(examples, len(batches))
         log.skips += [*(item for item in loaded if isinstance(item, Skip)), *prepared.skips]
         log.values.update(prepared.metrics)
-        rows = self.args.per_device_train_batch_size * self.args.num_generations
-        tokens = rows * self.longest_row(examples)
+        shares_prefixes = self.args.num_generations > 1 and can_pack(self.step.student, self.family)
+        tokens = memory.micro_batch_tokens(self.args, self.longest_row(examples), shares_prefixes)
         self.weights.make_room(tokens, first_update=self.state.global_step == 0)
         self.recompute.plan(tokens)
         count = self.accelerator.reduce(torch.tensor(prepared.count, device=device), "sum")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -15,6 +16,7 @@ from transformers.video_utils import VideoMetadata
 from open_r1_video.data.media.video import Size
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.models.feature_cache import FeatureCache
+from open_r1_video.models.layers import layout_of
 
 Pixels = Mapping[Visual, np.ndarray]
 Processor = Any  # each family's has its own methods, and transformers sets its parts at run time
@@ -149,6 +151,11 @@ class Family(ABC):
         return sum(map(self.placeholder(visual).count, self.tokenizer.convert_ids_to_tokens(self.placeholder_ids)))
 
     # Sizes, by arithmetic on the config, for planning memory.
+
+    @functools.cached_property
+    def shares_prefixes(self) -> bool:
+        """Whether a pass computes a shared prefix once, unless attention is eager."""
+        return layout_of(self.decoder(self.skeleton())) is not None
 
     def cache_bytes_per_token(self, dtype: torch.dtype) -> int:
         """The keys and values that decoding keeps of one token, in all layers."""

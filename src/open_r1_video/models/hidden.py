@@ -209,6 +209,18 @@ def pack_rows(family: Family, rows: Sequence[Tokens]) -> tuple[Tokens, Packing]:
     return packed, packing
 
 
+def can_pack(model: PreTrainedModel, family: Family) -> bool:
+    """Otherwise rows are padded, and share nothing."""
+    return layers.prepare_packing(family.decoder(model))
+
+
+def memory_tokens(model: PreTrainedModel, family: Family, rows: Sequence[Tokens]) -> float:
+    """What `run_rows` keeps for the backward pass, as a number of unshared tokens."""
+    if not can_pack(model, family):
+        return len(rows) * max(map(len, rows))
+    return pack_rows(family, rows)[1].memory_tokens(pads_leaves=family.has_recurrent_state)
+
+
 def _prepare(model: PreTrainedModel, family: Family) -> bool:
     """Returns whether the decoder takes packed rows."""
     embeddings: Any = model.get_input_embeddings()

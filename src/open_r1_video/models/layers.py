@@ -52,14 +52,21 @@ def prepare(decoder: Any, device: torch.device, dtype: torch.dtype) -> bool:
         torch.backends.cuda.enable_cudnn_sdp(False)
     if not (layout := layout_of(decoder)):
         return False
+    if are_on(device):
+        _fuse(decoder, layout, device, dtype)
+    return prepare_packing(decoder)
+
+
+def prepare_packing(decoder: Any) -> bool:
+    """Set attention's passes. Returns whether the decoder takes `packed_inputs`."""
+    if not (layout := layout_of(decoder)):
+        return False
     mixers = [
         replace_forward(layer.self_attn, _attention, layout)
         if hasattr(layer, "self_attn")
         else replace_forward(layer.linear_attn, _linear_attention)
         for layer in decoder.layers
     ]
-    if are_on(device):
-        _fuse(decoder, layout, device, dtype)
     # Eager attention is causal only through a mask.
     return all(mixers) and decoder.config._attn_implementation != "eager"
 

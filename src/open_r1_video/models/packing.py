@@ -4,6 +4,7 @@ The rows form a prefix tree. Each node is a segment of the packed sequence, and 
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -41,10 +42,25 @@ class Packing:
             paths.append(own if segment.parent is None else np.concatenate([paths[segment.parent], own]))
         return [paths[last] for last in self.last_segments]
 
-    @property
-    def memory_tokens(self) -> float:
-        """The number of unshared tokens whose activations would take as much memory."""
-        return sum(segment.length + KEY_VALUE_SHARE * segment.start for segment in self.segments)
+    def memory_tokens(self, pads_leaves: bool = False) -> float:
+        """The number of unshared tokens whose activations would take as much memory.
+
+        With `pads_leaves`, a parent's leaves count as much as the longest of them, as linear attention pads them.
+        """
+        parents = {segment.parent for segment in self.segments}
+        leaves: dict[int | None, list[int]] = {}
+        for number, segment in enumerate(self.segments):
+            if pads_leaves and number not in parents:
+                leaves.setdefault(segment.parent, []).append(segment.length)
+        padding = sum(len(lengths) * max(lengths) - sum(lengths) for lengths in leaves.values())
+        return padding + sum(segment.length + KEY_VALUE_SHARE * segment.start for segment in self.segments)
+
+
+def most_memory_tokens(prompt: int, reply: int, replies: int) -> int:
+    """An upper bound on what a prompt and its replies add to `Packing.memory_tokens`, whatever else they share."""
+    # Each reply copies the prompt's keys. Two more copies cover the prompt's own segments, or a part left unshared.
+    shared = prompt + replies * reply + math.ceil((replies + 2) * KEY_VALUE_SHARE * prompt) + MIN_SAVING
+    return min(shared, replies * (prompt + reply))
 
 
 def pack(rows: Sequence[np.ndarray]) -> Packing:

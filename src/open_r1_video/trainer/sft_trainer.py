@@ -9,20 +9,21 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from open_r1_video.data.clips import clip_of
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.data.dialogues import join_rows
 from open_r1_video.data.samples import Sample
 from open_r1_video.engine.arguments import RunConfig
+from open_r1_video.engine.micro_batches import split_by_clip
 from open_r1_video.engine.plan import Workload
 from open_r1_video.engine.run_data import GivenRows, run_data
-from open_r1_video.engine.step import in_parts
 from open_r1_video.engine.trainer import Prepared, VideoTrainer
 from open_r1_video.errors import notify_once
 from open_r1_video.losses.chunked import Loss
 from open_r1_video.losses.terms import cross_entropy
 from open_r1_video.models.example_builder import LONGEST_TOKEN, Example, ExampleBuilder
 from open_r1_video.models.family import Family
-from open_r1_video.models.hidden import Features, Tokens, encode_with_gradient
+from open_r1_video.models.hidden import Features, Tokens, encode_with_gradient, memory_tokens
 from open_r1_video.models.prompts import Prompt
 from open_r1_video.runs.step_log import RowResult
 from open_r1_video.settings.fields import setting
@@ -71,20 +72,28 @@ class SFTTrainer(VideoTrainer[SFTConfig, list[Dialogue]]):
     config_class = SFTConfig
 
     def prepare_step(self, examples: list[Example], micro_batches: int) -> Prepared[list[Dialogue]]:
-        # Similar lengths share a micro-batch, to save padding.
         examples = sorted(examples, key=lambda example: -len(example.student.ids))
         features = self.step.vision_features(examples) if self.args.feature_cache_dir else None
         dialogues = [Dialogue(example, self.passages(example), features) for example in examples]
-        batches = in_parts(dialogues, self.args.per_device_train_batch_size, micro_batches)
+        batches = split_by_clip(
+            dialogues,
+            self.args.per_device_train_batch_size,
+            micro_batches,
+            lambda dialogue: clip_of(self.step.samples[dialogue.example.origin.number]),
+            lambda batch: [memory_tokens(self.step.student, self.family, self.sequences(batch))],
+        )
         return Prepared(batches, sum(dialogue.learnt_tokens for dialogue in dialogues))
 
     def micro_batch_loss(self, batch: list[Dialogue]) -> Loss:
-        model, passages = self.step.student, [passage for dialogue in batch for passage in dialogue.passages]
-        rows = [Tokens.of(passage.prompt, model, self.family).extend(passage.reply) for passage in passages]
+        rows, passages = self.sequences(batch), [passage for dialogue in batch for passage in dialogue.passages]
         predicting = [[at - 1 for at in passage.learnt] for passage in passages]
         ids = [token for row, passage in zip(rows, passages, strict=True) for token in row.ids[passage.learnt].tolist()]
         tokens = torch.tensor(ids, dtype=torch.long, device=self.args.device)
         return self.step.loss_at(rows, predicting, self.vision_features(batch), tokens, [cross_entropy()])
+
+    def sequences(self, batch: list[Dialogue]) -> list[Tokens]:
+        passages = (passage for dialogue in batch for passage in dialogue.passages)
+        return [Tokens.of(passage.prompt, self.step.student, self.family).extend(passage.reply) for passage in passages]
 
     def vision_features(self, batch: list[Dialogue]) -> Features:
         if self.args.feature_cache_dir:
