@@ -1,5 +1,7 @@
 """Rows about one clip meet in one rank, worker and micro-batch, so it is decoded, encoded and read once."""
 
+import json
+import shutil
 from collections import Counter
 from types import SimpleNamespace
 from unittest import mock
@@ -8,9 +10,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.clips import r2_row, rows_about_few_videos
+from support.clips import r2_row, rows_about_few_videos, write_rows
 from support.rewards import low_ids
-from support.runs import assert_same_weights, largest_change, make_trainer, weights
+from support.runs import StopAt, assert_same_weights, largest_change, make_trainer, rollouts, train, weights
 
 from open_r1_video.data.media import decoder
 from open_r1_video.data.messages import Media, Turn
@@ -183,3 +185,71 @@ def test_the_update_is_that_of_padded_rows_that_share_nothing(tiny, media, tmp_p
         packed.assert_not_called()
     assert largest_change(before, weights(plain.model)) > 1e-3
     assert_same_weights(weights(shared.model), weights(plain.model))
+
+
+@pytest.fixture(scope="module")
+def footage(media, tmp_path_factory):
+    """Two prompts about each of four clips of one video."""
+    folder = tmp_path_factory.mktemp("clips")
+    shutil.copy(media / "long.mp4", folder)
+    (folder / "prompts.txt").write_text("Describe the video.\nWhat moves?")
+    return {"video_dir": str(folder), "prompts_path": str(folder / "prompts.txt"), "clip_seconds": 2}
+
+
+VIEW = {"max_pixels": 64 * 64, "teacher_max_pixels": 128 * 128, "eval_ratio": 0}
+
+
+def epoch_of(trainer, epoch=0):
+    batches = trainer.get_train_dataloader().batches
+    batches.epoch = epoch
+    return [trainer.train_dataset[row].origin.id for batch in batches for row in batch]
+
+
+def is_in_pairs(ids):
+    return all(first[:-1] == second[:-1] and first != second for first, second in zip(ids[::2], ids[1::2], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("data", "setting", "together"),
+    [("footage", None, True), ("footage", False, False), ("rows", None, False), ("rows", True, True)],
+)
+def test_footage_keeps_a_clips_prompts_in_one_step_and_other_data_if_asked(
+    tiny, media, footage, tmp_path, data, setting, together
+):
+    rows = [r2_row(f"{video}{at}", f"{video}.mp4") for at in (1, 2) for video in ("short", "other", "long", "clock")]
+    given = {**VIEW, "group_by_video": setting, **(footage if data == "footage" else {})}
+    trainer = make_trainer(tiny(), *((None, None) if data == "footage" else (rows, media)), tmp_path, **given)
+    first, second = epoch_of(trainer), epoch_of(trainer, 1)
+    assert (is_in_pairs(first), is_in_pairs(second)) == (together, together)
+    assert [name[:-1] for name in first] != [name[:-1] for name in second]
+    assert len(set(first)) == len(first) == 8
+
+
+def test_a_mixture_groups_only_its_footage_and_each_repeat_of_a_clip_apart(tiny, media, footage, tmp_path):
+    labelled = write_rows(tmp_path / "rows.jsonl", [r2_row(at, str(media / "short.mp4")) for at in range(3)])
+    mixture = {"clips": {**footage, "weight": 2}, "labelled": {"jsonl_path": labelled}}
+    trainer = make_trainer(tiny(), None, None, tmp_path / "run", mixture=mixture, **VIEW)
+    groups = trainer.get_train_dataloader().batches.groups
+    sizes = Counter(zip((sample.source for sample in trainer.train_dataset.samples), groups, strict=True))
+    assert Counter((source, size) for (source, _), size in sizes.items()) == {("clips", 2): 8, ("labelled", 1): 3}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_earlier", [True, pytest.param(False, marks=pytest.mark.exhaustive)])
+def test_a_resumed_run_keeps_its_order(tiny, footage, tmp_path, is_earlier):
+    settings = {**VIEW, **footage, "save_strategy": "steps", "save_steps": 1, "max_completion_length": 2}
+    began = {"group_by_video": False} if is_earlier else {}
+    first = make_trainer(tiny(), None, None, tmp_path, extras={"callbacks": [StopAt(1)]}, **settings, **began)
+    first.train()
+    expected = epoch_of(first)
+    assert is_in_pairs(expected) != is_earlier
+    if is_earlier:  # which knew no such setting
+        config, file = (tmp_path / "checkpoint-1" / name for name in ("config.yaml", "checkpoint.json"))
+        config.write_text(config.read_text().replace("group_by_video: false\n", ""))
+        manifest = json.loads(file.read_text()) | {"defaults": 2}
+        manifest["files"]["config.yaml"] = config.stat().st_size
+        file.write_text(json.dumps(manifest))
+    for last in (2, 4):  # the second time from a checkpoint that this release wrote
+        train(tiny(), None, None, tmp_path, resume="auto", extras={"callbacks": [StopAt(last)]}, **settings)
+    found = [{line["id"] for line in rollouts(tmp_path) if line["step"] == step + 1} for step in range(4)]
+    assert found == [set(expected[at : at + 2]) for at in range(0, 8, 2)]

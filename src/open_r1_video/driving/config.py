@@ -19,6 +19,7 @@ _UNUSED = (
     "completion_prefix",
     "chat_template_kwargs",
     "allow_urls",
+    "group_by_video",
     "video_base_dir",
     "mixture",
     "eval_mixture",

@@ -47,7 +47,7 @@ RULES: list[tuple[Effect, type | str]] = [
     (Effect.BY_CONTENT, "model_name_or_path base_model data_dir image_base_dir eval_data_dir"),
     (Effect.APPLIES, "learning_rate weight_decay adam_beta1 adam_beta2 adam_epsilon max_grad_norm"),
     (Effect.APPLIES, "max_steps num_train_epochs lr_scheduler_type lr_scheduler_kwargs warmup_steps"),
-    (Effect.APPLIES, "seed data_seed train_sampling_strategy dataloader_drop_last ignore_data_skip"),
+    (Effect.APPLIES, "seed data_seed train_sampling_strategy group_by_video dataloader_drop_last ignore_data_skip"),
     (Effect.APPLIES, "bf16 fp16 tf32 neftune_noise_alpha"),
     # A step's number of rows is refused, however it is split; `warmup_ratio` and `torch_dtype` show in what they set.
     (Effect.HARMLESS, StepSettings),

@@ -40,7 +40,7 @@ class Checkpointer:
         self.resumed: Path | None = None
         self._starting_model = starting_model.digests(model)
         self._saved_step: int | None = None
-        self._defaults_version = checkpoints.DEFAULTS_VERSION
+        self.defaults_version = checkpoints.DEFAULTS_VERSION
 
     def include(self, *parts: Stateful) -> None:
         self.parts += parts
@@ -49,7 +49,7 @@ class Checkpointer:
         """Choose the checkpoint, if any, restore our parts from it, and clear away what would come after it."""
         args = self.args
         folder = self.resumed = resuming.find_resume(args, requested)
-        self._defaults_version = checkpoints.defaults_version(folder) if folder else checkpoints.DEFAULTS_VERSION
+        self.defaults_version = checkpoints.defaults_version(folder) if folder else checkpoints.DEFAULTS_VERSION
         if folder:
             changes = resuming.changes_since(folder, args, self.rows) + self._other_model(folder)
             for part in self.parts:
@@ -123,7 +123,7 @@ class Checkpointer:
         write_config(folder, settings)
         description = resuming.describe(args, self.rows)
         description["starting_model"] = self._starting_model
-        description["defaults"] = self._defaults_version
+        description["defaults"] = self.defaults_version
         checkpoints.write_manifest(folder, description)
         checkpoints.rotate(args.output_dir, args.unhidden("save_total_limit"), [best, *resuming.model_inputs(args)])
         checkpoints.link_best(args.output_dir, best)

@@ -16,7 +16,7 @@ from open_r1_video.errors import UserError, notify
 from open_r1_video.outputs import set_aside
 
 FORMAT_VERSION = 1
-DEFAULTS_VERSION = 2  # raise it when a default that affects training changes, and see `inherited_settings.py`
+DEFAULTS_VERSION = 3  # raise it when a default that affects training changes, and see `inherited_settings.py`
 MANIFEST = "checkpoint.json"  # written last: a checkpoint without it is incomplete
 _DRAFT = "checkpoint.json.tmp"  # marks a folder that we were writing or deleting
 ADAPTER_FOLDER = "adapter"

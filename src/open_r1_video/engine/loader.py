@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Generic, TypeVar
 
@@ -13,8 +14,10 @@ from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
 from open_r1_video.engine.arguments import RunConfig, data_seed
 from open_r1_video.models.example_builder import Examples
+from open_r1_video.settings.mixture import read_mixture
 
 T = TypeVar("T")
+_GROUPS_FOOTAGE_SINCE = 3  # a version of the defaults; a run that began earlier keeps its order
 
 
 def steps_per_epoch(rows: int, args: RunConfig) -> int:
@@ -31,6 +34,24 @@ def likely_tokens(sample: Sample, args: RunConfig) -> float:
     )
 
 
+def clip_groups(samples: Sequence[Sample], args: RunConfig, defaults_version: int) -> np.ndarray | None:
+    """A number for each sample, equal for those that follow each other in an epoch. None if each stands alone."""
+    if args.group_by_video is False or (args.group_by_video is None and defaults_version < _GROUPS_FOOTAGE_SINCE):
+        return None
+    sources = read_mixture(args.mixture, "--mixture") if args.mixture else {}
+    footage = {name for name, source in sources.items() if source.get("video_dir")}
+    if not (args.group_by_video or args.video_dir or footage):
+        return None
+    numbers, repeats, groups = dict[Hashable, int](), Counter[Hashable](), []
+    for at, sample in enumerate(samples):
+        # A mixture's weight repeats rows. Each repeat of a clip is a group, or a step would hold a row several times.
+        row = clip_of(sample), id(sample.turns)  # a repeat has its original's `turns` object
+        repeats[row] += 1
+        is_grouped = args.group_by_video or args.video_dir or sample.source in footage
+        groups.append(numbers.setdefault((sample.source, row[0], repeats[row]) if is_grouped else at, len(numbers)))
+    return np.array(groups) if len(numbers) < len(samples) else None
+
+
 class RankBatches:
     """This rank's rows. A step's rows depend on the seed and the step's total size, not on how it is split.
 
@@ -39,8 +60,15 @@ class RankBatches:
     """
 
     def __init__(
-        self, costs: Sequence[float], args: RunConfig, epochs: Epochs | None = None, samples: Sequence[object] = ()
+        self,
+        costs: Sequence[float],
+        args: RunConfig,
+        epochs: Epochs | None = None,
+        samples: Sequence[object] = (),
+        groups: np.ndarray | None = None,
     ) -> None:
+        """`groups` are from `clip_groups`."""
+        self.groups = groups
         self.costs, self.epochs, self.samples = costs, epochs or Epochs(range(len(costs))), samples
         self.reply_cost = args.num_generations * args.max_completion_length / 2 if args.workload.samples else 0
         self.rank, self.ranks = args.process_index, args.world_size
@@ -55,16 +83,24 @@ class RankBatches:
         return sum(count for _, count in self._steps(self.epochs.indices(self.seed, 0)))
 
     def __iter__(self) -> Iterator[list[int]]:
-        order = self.epochs.indices(self.seed, self.epoch)
-        if self.shuffle:
-            np.random.default_rng([self.seed, self.epoch]).shuffle(order)
         start, self.start = self.start, 0
-        for rows, count in self._steps(order):
+        for rows, count in self._steps(self._order()):
             if start < count:
                 clips = self._own_clips(rows)
                 for numbers in np.array_split(np.arange(len(clips)), count)[start:]:
                     yield [row for number in numbers for row in clips[number]]
             start = max(start - count, 0)
+
+    def _order(self) -> np.ndarray:
+        order, rng = self.epochs.indices(self.seed, self.epoch), np.random.default_rng([self.seed, self.epoch])
+        if self.shuffle:
+            rng.shuffle(order)
+        if self.groups is None:
+            return order
+        _, firsts, group = np.unique(self.groups[order], return_index=True, return_inverse=True)
+        # After a shuffle, large groups tend to occur first, so the groups' order is drawn anew.
+        places = rng.permutation(len(firsts)) if self.shuffle else firsts
+        return order[np.argsort(places[group], kind="stable")]
 
     def _steps(self, order: np.ndarray) -> Iterator[tuple[list[int], int]]:
         """Each step's rows on all ranks, and its number of micro-batches."""
@@ -102,9 +138,14 @@ class RankBatches:
 
 class TrainLoader(WorkerLoader):
     def __init__(
-        self, examples: Examples, costs: Sequence[float], args: RunConfig, epochs: Epochs | None = None
+        self,
+        examples: Examples,
+        costs: Sequence[float],
+        args: RunConfig,
+        epochs: Epochs | None = None,
+        groups: np.ndarray | None = None,
     ) -> None:
-        self.batches = RankBatches(costs, args, epochs, examples.samples)
+        self.batches = RankBatches(costs, args, epochs, examples.samples, groups)
         workers = args.dataloader_num_workers
         # Enough in flight that the whole next step is ready when this one ends.
         wanted = args.gradient_accumulation_steps * args.workload.rollout_steps

@@ -43,7 +43,7 @@ from open_r1_video.engine.evaluation_rows import EvaluationRows
 from open_r1_video.engine.held_out_log import HeldOutLog
 from open_r1_video.engine.hyperparameters import Hyperparameters
 from open_r1_video.engine.inherited_settings import with_inherited_settings
-from open_r1_video.engine.loader import ReadAhead, TrainLoader, likely_tokens
+from open_r1_video.engine.loader import ReadAhead, TrainLoader, clip_groups, likely_tokens
 from open_r1_video.engine.model_setup import ModelSource, check_lora_targets, prepare_model
 from open_r1_video.engine.recompute import Recompute
 from open_r1_video.engine.run_data import GivenRows, eval_data, run_data
@@ -308,7 +308,8 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
 
     def get_train_dataloader(self) -> TrainLoader:
         data = self.train_dataset
-        loader = TrainLoader(Examples(data.samples, self.builder), self.row_costs(), self.args, data.epochs)
+        groups = clip_groups(data.samples, self.args, self.checkpointer.defaults_version)
+        loader = TrainLoader(Examples(data.samples, self.builder), self.row_costs(), self.args, data.epochs, groups)
         if not len(loader):
             raise UserError(f"--dataloader_drop_last leaves no batch of the {len(self.train_dataset)} rows")
         return loader

@@ -81,6 +81,9 @@ class SamplingSettings(Settings):
 @dataclass
 class StepSettings(Settings):
     rows_per_step: int | None = setting(None, "Rows in an optimizer step, on any number of devices. Sets accumulation.")
+    group_by_video: bool | None = setting(
+        None, "Shuffle clips instead of rows, so that a step reads each once. By default only for --video_dir."
+    )
     warmup_ratio: float = setting(0.05, "The share of steps that warm up, unless --warmup_steps is given.")
     recompute_layers: str = setting(
         "all", "Layers under gradient checkpointing: all, a number, or auto by free memory."
