@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from open_r1_video.data.formats.files import read_lines, write_lines
 from open_r1_video.models.loading import default_device
 
 SWIFT = ("ms-swift==4.6.0", "msgspec", "qwen-vl-utils")
-PHASES = ("data", "encode", "rollout", "teacher", "student")
+PHASES = ("data", "encode", "rollout", "teacher", "reference", "student")
 RECIPE = yaml.safe_load((ROOT / "recipes/sdpo_2b.yaml").read_bytes())
 ZERO = {"deepspeed": str(ROOT / "recipes" / RECIPE["deepspeed"])}
 
@@ -51,6 +52,12 @@ QWEN3_5_ON_CPU = {
     "ours, live": Contender("ours", 1, settings={"teacher": "live"}),
     "three-pass": Contender("three_pass", 2, rows=2),
     "three-pass, batch 16": Contender("three_pass", 16),
+}
+GRPO = {"num_generations": 8, "beta": 0.04, "recompute_layers": RECIPE["recompute_layers"]}
+FOOTAGE = {"max_frames": 8, "max_video_tokens": 256, "teacher_max_frames": 16, "teacher_max_video_tokens": 512}
+SHARING_ON_CPU = {
+    "cpu_grpo": {"ours": Contender("ours", 1, settings=GRPO)},
+    "cpu_footage": {"ours": ours(data="footage", train_sampling_strategy="sequential", **FOOTAGE)},
 }
 ON_GPU = {
     "ours": ours(**ZERO),
@@ -101,14 +108,16 @@ def report(lines: list[dict[str, Any]], contenders: dict[str, Contender], size: 
         return statistics.median(step.get(key, 0) / step["rows"] for step in steps[name])
 
     rivals = [name for name in steps if not name.startswith("ours")]
-    speed = [["", "Samples a second", "Seconds a sample (range)", "Peak memory", *(f"Against {r}" for r in rivals)]]
+    speed = [["", "Samples a second", "Seconds a sample (range)", "CPU seconds", "Peak memory"]]
+    speed[0] += [f"Against {rival}" for rival in rivals]
     phases = [["Seconds a sample", *PHASES, "rest", "Tokens: prompt, teacher's, reply"]]
     notes = []
     for name, own in steps.items():
         seconds, each = each_row(name, "seconds"), [step["seconds"] / step["rows"] for step in own]
         peak = f"{max(step['peak_bytes'] for step in own) / 1e9:.1f} GB"
         ratios = [f"{each_row(rival, 'seconds') / seconds:.2f}×" for rival in rivals]
-        speed.append([name, f"{1 / seconds:.3g}", f"{seconds:.3g} ({min(each):.3g}-{max(each):.3g})", peak, *ratios])
+        spread, cpu = f"{seconds:.3g} ({min(each):.3g}-{max(each):.3g})", f"{each_row(name, 'cpu_seconds'):.3g}"
+        speed.append([name, f"{1 / seconds:.3g}", spread, cpu, peak, *ratios])
         parts, lengths = (
             [each_row(name, p) for p in PHASES],
             [each_row(name, k) for k in ("prompt", "shown", "completion")],
@@ -155,6 +164,7 @@ def main() -> None:
     on_gpu = default_device().type != "cpu"
     usual = ON_GPU if on_gpu else ON_CPU
     by_size = {"cpu": usual, "gpu": usual, "tiny": usual, "cpu_qwen3_5": QWEN3_5_ON_CPU, "gpu_qwen3_5": QWEN3_5_ON_GPU}
+    by_size |= SHARING_ON_CPU
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=list(by_size), default="gpu" if on_gpu else "cpu")
     parser.add_argument("--rounds", type=int, default=1 if on_gpu else 2, help="Runs of each contender.")
@@ -162,6 +172,7 @@ def main() -> None:
     parser.add_argument("--warmup", type=int, default=int(on_gpu), help="Steps before those.")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="Contenders; by default all of the size's.")
     parser.add_argument("--work", type=Path, default=Path("output/speed"), help="Delete its *.jsonl to measure anew.")
+    parser.add_argument("--checkout", type=Path, help="Another checkout of this project, to run as `checkout`.")
     parser.add_argument("--swift_python", help="A Python with ms-swift. By default one is installed in --work.")
     parser.add_argument(
         "--together",
@@ -170,6 +181,10 @@ def main() -> None:
     )
     args = parser.parse_args()
     contenders = by_size[args.size]
+    if args.checkout:
+        if not (args.checkout / "src/open_r1_video").is_dir():
+            parser.error(f"--checkout {args.checkout} has no src/open_r1_video")
+        contenders = contenders | {"checkout": replace(contenders["ours"], checkout=str(args.checkout.absolute()))}
     names = args.only or list(contenders)
     if unknown := [name for name in names if name not in contenders]:
         parser.error(f"--only takes {', '.join(map(repr, contenders))}, not {unknown[0]!r}")

@@ -37,10 +37,12 @@ class Meter(TrainerCallback):
                 parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
             optimizer.step()
             optimizer.zero_grad()
-        self._began = now()
+        self._began, self._cpu = now(), time.process_time()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         began, self._began = self._began, now()
+        cpu, self._cpu = self._cpu, time.process_time()
+        self.step["cpu_seconds"] = self._cpu - cpu  # without the loader's workers
         self.steps.append({**self.step, "seconds": self._began - began, "peak_bytes": peak_bytes()})
         self.step.clear()
 

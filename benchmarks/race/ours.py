@@ -4,14 +4,19 @@ import json
 import sys
 from typing import Any
 
-from open_r1_video.trainer import SDPOConfig, SDPOTrainer
+from open_r1_video.trainer import GRPOConfig, GRPOTrainer, SDPOConfig, SDPOTrainer
 from race.meter import ON_GPU, Meter
 
-PHASES = ("data", "encode", "rollout", "teacher", "student")
+PHASES = ("data", "encode", "rollout", "teacher", "reference", "student")
 
 
-def settings(job: dict[str, Any]) -> SDPOConfig:
-    return SDPOConfig(
+def even_ids(completion_ids: list[list[int]], **row_fields: object) -> list[float]:
+    """A reward that differs between a random model's replies."""
+    return [sum(token % 2 == 0 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def settings(job: dict[str, Any]) -> Any:
+    return (GRPOConfig if "beta" in job["settings"] else SDPOConfig)(
         **{
             "output_dir": job["output"],
             "jsonl_path": f"{job['folder']}/{job.get('data', 'rows')}.jsonl",
@@ -34,13 +39,16 @@ def settings(job: dict[str, Any]) -> SDPOConfig:
 
 
 def main(job: dict[str, Any]) -> None:
-    meter = Meter()
-    trainer = SDPOTrainer(f"{job['folder']}/model", args=settings(job), callbacks=[meter])
+    meter, model, args = Meter(), f"{job['folder']}/model", settings(job)
+    if isinstance(args, GRPOConfig):
+        trainer = GRPOTrainer(model, even_ids, args, callbacks=[meter])
+    else:
+        trainer = SDPOTrainer(model, args=args, callbacks=[meter])
     trainer.train()
     for step, logged in zip(meter.steps, trainer.state.log_history, strict=False):
-        step.update({phase: logged[f"{phase}_seconds"] for phase in PHASES})
+        step.update({phase: logged.get(f"{phase}_seconds", 0) for phase in PHASES})
         lengths = {"prompt": "prompt_length", "shown": "teacher_prompt_length", "completion": "completion_length"}
-        step.update({name: logged[key] * job["rows"] for name, key in lengths.items()})
+        step.update({name: logged.get(key, 0) * job["rows"] for name, key in lengths.items()})
     meter.save(job)
 
 

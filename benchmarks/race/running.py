@@ -24,6 +24,7 @@ class Contender:
     rows: int | None = None  # in a step, where that is not the size's
     size: str | None = None
     data: str = "rows"
+    checkout: str | None = None  # another one of this project, whose package runs in place of this one's
 
 
 def run(
@@ -34,7 +35,8 @@ def run(
     job = {**vars(size), **vars(contender), "rows": contender.rows or size.rows, "video": size.video, "steps": steps}
     job["batch"] = min(contender.batch, job["rows"])
     job.update(folder=str(folder), output=str(folder / contender.module), result=str(result))
-    paths = os.pathsep.join([*(str(ROOT / name) for name in ("benchmarks", "tests", "src")), *inherited_paths(python)])
+    folders = ROOT / "benchmarks", ROOT / "tests", Path(contender.checkout or ROOT, "src")
+    paths = os.pathsep.join([*map(str, folders), *inherited_paths(python)])
     with log.open("w") as output:
         command = [python, "-m", f"race.{contender.module}", json.dumps(job)]
         environment = {**ALLOCATOR, **os.environ, "PYTHONPATH": paths}

@@ -1,6 +1,7 @@
 """The work that every contender does: a random Qwen3-VL or Qwen3.5, encoded clips, and rows of exact lengths."""
 
 import json
+import shutil
 import string
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -45,6 +46,8 @@ SIZES = {
 }
 SIZES["gpu_8b"] = replace(SIZES["gpu"], shape="8B", rows=1)
 SIZES["cpu_qwen3_5"] = replace(SIZES["cpu"], family="qwen3_5")
+SIZES["cpu_grpo"] = replace(SIZES["cpu"], completion=96, rows=2)  # prompts of 3.4 replies, as in the recipes
+SIZES["cpu_footage"] = replace(SIZES["cpu"], frames=16, completion=16, rows=8)
 SIZES["gpu_qwen3_5"] = replace(SIZES["gpu"], family="qwen3_5")
 
 
@@ -111,7 +114,10 @@ def write_clip(path: Path, size: Size, seed: int) -> None:
 
 
 def write(folder: Path, size: Size, count: int) -> None:
-    """`model/`, and the same rows as `rows.jsonl`, `swift.jsonl` and, with key moments, `moments.jsonl`."""
+    """`model/`, and the same rows as `rows.jsonl`, `swift.jsonl` and, with key moments, `moments.jsonl`.
+
+    Each of those rows has a video of its own, so they share nothing. `footage.jsonl` asks four questions of each.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     stamp, wanted = folder / "size.json", json.dumps(vars(size))
     if not stamp.exists() or stamp.read_text() != wanted:
@@ -119,13 +125,15 @@ def write(folder: Path, size: Size, count: int) -> None:
         for number in range(_CLIPS):
             write_clip(folder / f"{number}.mp4", size, number)
         stamp.write_text(wanted)
-    rng, files = np.random.default_rng(0), {"rows": [], "swift": [], "moments": []}
+    rng, files = np.random.default_rng(0), {"rows": [], "swift": [], "moments": [], "footage": []}
     for number in range(count):
         # A capital letter is one token. The context follows a blank line, which is two more.
         question, context = (
             "".join(rng.choice([*string.ascii_uppercase], n)) for n in (size.question, size.context - 2)
         )
-        row = {"id": number, "video": str(folder / f"{number % _CLIPS}.mp4")}
+        video = shutil.copyfile(folder / f"{number % _CLIPS}.mp4", folder / f"row{number}.mp4")
+        row = {"id": number, "video": str(video)}
+        files["footage"].append({"id": number, "video": str(folder / f"row{number // 4}.mp4"), "prompt": question})
         files["rows"].append({**row, "prompt": question, "teacher_context": context})
         asked = [{"role": "user", "content": f"<video>{question}"}]
         shown = f"<video>{question}\n\n{context}"
