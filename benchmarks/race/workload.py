@@ -46,7 +46,7 @@ SIZES = {
 }
 SIZES["gpu_8b"] = replace(SIZES["gpu"], shape="8B", rows=1)
 SIZES["cpu_qwen3_5"] = replace(SIZES["cpu"], family="qwen3_5")
-SIZES["cpu_grpo"] = replace(SIZES["cpu"], completion=96, rows=2)  # prompts of 3.4 replies, as in the recipes
+SIZES["cpu_grpo"] = replace(SIZES["cpu"], completion=96, rows=1)  # prompts of 3.4 replies, as in the recipes
 SIZES["cpu_footage"] = replace(SIZES["cpu"], frames=16, completion=16, rows=8)
 SIZES["gpu_qwen3_5"] = replace(SIZES["gpu"], family="qwen3_5")
 
