@@ -44,8 +44,8 @@ class Media:
 
     @property
     def source_key(self) -> Hashable:
-        """Equal for media with the same source. A PIL image cannot be hashed, so it equals no other."""
-        return self if isinstance(self.source, Image.Image) else self.source
+        """Equal for media with the same source. A PIL image, or frames with no source, equal no other."""
+        return self if isinstance(self.source, Image.Image) or not self.source else self.source
 
 
 @dataclass(frozen=True)
