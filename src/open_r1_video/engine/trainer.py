@@ -43,7 +43,7 @@ from open_r1_video.engine.evaluation_rows import EvaluationRows
 from open_r1_video.engine.held_out_log import HeldOutLog
 from open_r1_video.engine.hyperparameters import Hyperparameters
 from open_r1_video.engine.inherited_settings import with_inherited_settings
-from open_r1_video.engine.loader import ReadAhead, TrainLoader, likely_tokens
+from open_r1_video.engine.loader import ReadAhead, TrainLoader, clip_groups, likely_tokens
 from open_r1_video.engine.model_setup import ModelSource, check_lora_targets, prepare_model
 from open_r1_video.engine.recompute import Recompute
 from open_r1_video.engine.run_data import GivenRows, eval_data, run_data
@@ -56,6 +56,7 @@ from open_r1_video.generation import vllm_setup
 from open_r1_video.losses.chunked import Loss
 from open_r1_video.models.example_builder import Example, ExampleBuilder, Examples, warnings_about
 from open_r1_video.models.family import Family
+from open_r1_video.models.hidden import can_pack
 from open_r1_video.models.loading import load_family
 from open_r1_video.runs.progress import use_progress_bar
 from open_r1_video.runs.step_log import RowResult
@@ -321,7 +322,8 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
 
     def get_train_dataloader(self) -> TrainLoader:
         data = self.train_dataset
-        loader = TrainLoader(Examples(data.samples, self.builder), self.row_costs(), self.args, data.epochs)
+        groups = clip_groups(data.samples, self.args, self.checkpointer.defaults_version)
+        loader = TrainLoader(Examples(data.samples, self.builder), self.row_costs(), self.args, data.epochs, groups)
         if not len(loader):
             raise UserError(f"--dataloader_drop_last leaves no batch of the {len(self.train_dataset)} rows")
         return loader
@@ -344,12 +346,12 @@ class VideoTrainer(Trainer, Generic[Config, Batch]):
         loaded = [item for batch in batches for item in batch]
         examples = [item for item in loaded if not isinstance(item, Skip)]
         self.weights.invalidate()  # a callback may have changed the student
-        with torch.no_grad():
+        with torch.no_grad(), self.step.reusing_features():
             prepared = self.prepare_step(examples, len(batches))
         log.skips += [*(item for item in loaded if isinstance(item, Skip)), *prepared.skips]
         log.values.update(prepared.metrics)
-        rows = self.args.per_device_train_batch_size * self.args.num_generations
-        tokens = rows * self.longest_row(examples)
+        shares_prefixes = self.args.num_generations > 1 and can_pack(self.step.student, self.family)
+        tokens = memory.micro_batch_tokens(self.args, self.longest_row(examples), shares_prefixes)
         self.weights.make_room(tokens, first_update=self.state.global_step == 0)
         self.recompute.plan(tokens)
         count = self.accelerator.reduce(torch.tensor(prepared.count, device=device), "sum")
