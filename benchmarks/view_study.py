@@ -36,7 +36,7 @@ SETTINGS = {
     "dataloader_num_workers": 0,
     "report_to": "none",
 }
-_TOLD = {"teacher": "frozen", "sibling_context": "never"}
+_TOLD = {"teacher": "frozen", "sibling_context": "never", "divergence": "jsd"}
 _BOTH = {**_TOLD, "teacher_video": "evidence", "teacher_max_pixels": task.SIDE**2}
 _VIEW = {**_BOTH, "include_answer": False}
 METHODS = {

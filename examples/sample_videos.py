@@ -12,7 +12,7 @@ from pathlib import Path
 from open_r1_video.data.synthetic import COLOURS, ball_frames, write_video
 
 QUESTION = "What color is the ball? Answer with one word."
-SETS = {"train.csv": ("videos", 40), "test.csv": ("test_videos", 24)}
+SETS = {"train.csv": ("videos", 80), "test.csv": ("test_videos", 24)}
 
 
 def write_set(folder: Path, file: str, videos: str, count: int) -> None:

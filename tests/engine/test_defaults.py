@@ -10,6 +10,7 @@ from support.clips import ROOT, noise_clip, r2_row, unlike_rows
 from support.runs import SETTINGS, make_trainer, metrics, train
 from support.sampling import replace_sampler
 
+from open_r1_video.engine import checkpoints
 from open_r1_video.engine.command import parse
 from open_r1_video.errors import UserError
 from open_r1_video.generation import answering
@@ -225,3 +226,28 @@ def test_a_reply_that_is_cut_off_before_its_answer_is_made_to_give_one(
     with replace_sampler(answering, answer):
         found = make_trainer(tiny(family), about("short"), media, tmp_path, **settings).evaluate()
     assert [found[f"eval_{name}"] for name in ("accuracy", "teacher_accuracy", "forced_rate")] == [forced] * 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "temperature"),
+    [
+        (SDPOConfig, {"teacher_max_frames": 64}, 0.3),
+        (SDPOConfig, {"teacher_video": "evidence", "teacher_temperature": 1}, 1),
+        (SDPOConfig, {}, 1),
+        (SDPOConfig, {"teacher_max_frames": 64, "divergence": "jsd"}, 1),
+        (SDPOConfig, {"teacher_max_frames": 64, "divergence_method": "sampled"}, 1),
+        (SDPOConfig, {"teacher_max_frames": 64, "teacher": "ema"}, 1),
+        (GRPOConfig, {"teacher_max_frames": 64, "distillation_mode": "route"}, 1),
+    ],
+)
+def test_only_a_frozen_teacher_with_a_view_is_sharpened(kind, settings, temperature):
+    assert kind(use_cpu=True, **settings).teacher_temperature == temperature
+    assert kind.with_keywords(kind(use_cpu=True), settings).teacher_temperature == temperature
+
+
+def test_a_run_that_began_with_the_plain_teacher_resumes_with_it(tiny, media, tmp_path):
+    settings = {"teacher_fps": 2, "max_steps": 1, "save_strategy": "steps"}
+    with mock.patch.object(checkpoints, "DEFAULTS_VERSION", 2):
+        train(tiny(), [r2_row(0)], media, tmp_path, divergence="jsd", **settings)
+    resumed = make_trainer(tiny(), [r2_row(0)], media, tmp_path, resume_from_checkpoint="auto", **settings).args
+    assert (resumed.divergence, resumed.teacher_temperature) == ("jsd", 1)

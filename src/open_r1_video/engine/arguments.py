@@ -146,6 +146,10 @@ class RunConfig(
         """What the method asks of the engine, beyond one step on each batch with one set of weights."""
         return Workload()
 
+    def derived_defaults(self) -> dict[str, object]:
+        """The defaults that depend on other settings."""
+        return {"learning_rate": self.lora_learning_rate if self.use_peft else type(self).learning_rate}
+
     def headlines(self) -> dict[str, object]:
         """The method's lines of the banner."""
         return {}
@@ -224,9 +228,9 @@ class RunConfig(
         return {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.init}
 
     def _check_and_derive(self, rate_before: float = 0.0) -> None:
-        if self.is_default("learning_rate"):
-            rate = self.lora_learning_rate if self.use_peft else type(self).learning_rate
-            self.learning_rate = self.given["learning_rate"] = rate
+        derived = {name: value for name, value in self.derived_defaults().items() if self.is_default(name)}
+        vars(self).update(derived)
+        self.given.update(derived)
         Settings.__post_init__(self)
         vars(self).update(self.effective_values())
         # DeepSpeed's config took the rate when the settings were made, and a trainer may have derived another since.

@@ -45,10 +45,10 @@ def _with_prompt_and_frames_of(model: str, args: Config) -> Config:
 def _with_defaults_of_its_time(args: Config) -> Config:
     """The command that began a run under earlier defaults must resume that same run."""
     checkpoint = resuming.named_checkpoint(args.resume_from_checkpoint) or checkpoints.newest_whole(args.output_dir)
-    if not checkpoint or checkpoints.defaults_version(checkpoint) > 1:
+    if not checkpoint or checkpoints.defaults_version(checkpoint) >= checkpoints.DEFAULTS_VERSION:
         return args
     try:
-        resumed = args.changed(upgrade.version_1_defaults(args, checkpoint, (*_PROMPT, *_FRAMES)))
+        resumed = args.changed(upgrade.earlier_defaults(args, checkpoint, (*_PROMPT, *_FRAMES)))
     except UserError:  # they do not fit today's flags, so this is another run
         return args
     try:

@@ -28,7 +28,7 @@ from open_r1_video.data.groups import Key, connected
 from open_r1_video.data.messages import MARK, Turn, media_in
 from open_r1_video.data.samples import Origin, Sample
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.engine.checkpoints import ADAPTER_FOLDER, Manifest, read_manifest, step_of
+from open_r1_video.engine.checkpoints import ADAPTER_FOLDER, Manifest, defaults_version, read_manifest, step_of
 from open_r1_video.engine.weights_record import WeightsRecord, evaluations_at
 from open_r1_video.errors import RowError
 from open_r1_video.runs.files import CONFIG_FILE, METRICS_FILE
@@ -85,17 +85,19 @@ def recorded_settings(checkpoint: Path, args: RunConfig) -> dict[str, Any]:
     return {each.name: each.default for each in own if each.default is not dataclasses.MISSING} | recorded
 
 
-def version_1_defaults(args: RunConfig, checkpoint: Path, inherited: Iterable[str]) -> dict[str, Any]:
+def earlier_defaults(args: RunConfig, checkpoint: Path, inherited: Iterable[str]) -> dict[str, Any]:
     """The settings that the run left at a default which has changed since, or which is derived or `inherited` now."""
     recorded, kind = read_yaml(checkpoint / CONFIG_FILE), type(args)
-    then = {name: getattr(kind, name) for name in ("learning_rate", *inherited)}
-    then |= {"teacher": "live", "force_answer": False}
+    then: dict[str, Any] = {"divergence": "jsd", "teacher_temperature": 1.0}
+    if is_first := defaults_version(checkpoint) == 1:
+        then |= {name: getattr(kind, name) for name in ("learning_rate", *inherited)}
+        then |= {"teacher": "live", "force_answer": False}
     kept = {
         name: value
         for name, value in then.items()
         if name in args.given and args.is_default(name) and recorded.get(name, value) == value
     }
-    if args.given_eval_ratio is None and "eval_ratio" in recorded:
+    if is_first and args.given_eval_ratio is None and "eval_ratio" in recorded:
         kept["eval_ratio"] = recorded["eval_ratio"]
     return kept
 

@@ -9,6 +9,7 @@ from open_r1_video.settings.fields import Settings, setting, several
 DIVERGENCES = ("jsd", "forward_kl", "reverse_kl")
 METHODS = ("full", "top_k", "sampled", "top_k_sampled")
 TEACHERS = ("live", "ema", "frozen", "periodic")
+WITH_A_VIEW: dict[str, object] = {"teacher_temperature": 0.3}  # SDPO's defaults for a teacher that has a better view
 LEAK_PHRASES = (
     "reference answer",
     "reference reasoning",
@@ -32,7 +33,9 @@ class Objective(Settings):
     divergence_top_k: int = setting(20, "The likeliest tokens that the top_k methods sum exactly.")
     divergence_clip: float | None = setting(None, "Scale a position whose divergence is above this down to it.")
     divergence_top_k_of: str = setting("student", "Whose likeliest tokens those are: student or teacher.")
-    teacher_temperature: float = setting(1.0, "Divide the teacher's logits alone by this; below 1 sharpens it.")
+    teacher_temperature: float = setting(
+        1.0, "Divide the teacher's logits alone by this; below 1 sharpens it. In SDPO with a better view, 0.3."
+    )
 
     def check(self) -> None:
         require_one_of(self, "divergence", DIVERGENCES)
@@ -116,9 +119,10 @@ class DistillationSettings(Objective, TeacherSettings, TeacherContextConfig):
 
     def teacher_headlines(self) -> dict[str, object]:
         """For the banner at the start of a run."""
+        sharpened = f", teacher at temperature {self.teacher_temperature:g}" if self.teacher_temperature != 1 else ""
         view = " ".join(f"--{name} {getattr(self, name)}" for name in self.view_flags())
         return {
             "Teacher's view": view or "the student's",
             "Teacher's weights": self.teacher_model_path or self.teacher,
-            "Divergence": f"{self.divergence}, {self.divergence_method}",
+            "Divergence": f"{self.divergence}, {self.divergence_method}" + sharpened,
         }

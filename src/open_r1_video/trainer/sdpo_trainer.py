@@ -5,7 +5,7 @@ flows through the teacher or the sampling. It departs from Hübotter et al. (202
 from: the row's annotations first, and only then feedback or a sibling's right reply.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import ClassVar, NamedTuple
 
 from open_r1_video.data.dataset import SampleSet
@@ -24,7 +24,7 @@ from open_r1_video.models.family import Family
 from open_r1_video.runs.rollout_results import rollout_results
 from open_r1_video.runs.step_log import RowResult
 from open_r1_video.settings.context import TeacherContextConfig
-from open_r1_video.settings.distillation import DistillationSettings
+from open_r1_video.settings.distillation import WITH_A_VIEW, DistillationSettings, Objective
 from open_r1_video.settings.fields import setting
 from open_r1_video.settings.prompts import PromptConfig
 from open_r1_video.settings.self_eval import SelfEvalFlags
@@ -56,6 +56,16 @@ class SDPOConfig(DistillationSettings, RunConfig):
             raise UserError(f"{flag} needs tokens that the student sampled: --lmbda 1, and a --temperature above 0")
         require_one_of(self, "loss_reduction", ("token", "sequence"))
         self.require_tokens_to_distill(self.max_completion_length)
+
+    def derived_defaults(self) -> dict[str, object]:
+        """A frozen teacher with a better view is sharpened, unless the user has chosen a loss.
+
+        One that follows the student would be sharpened again at every step.
+        """
+        loss = (each.name for each in fields(Objective) if each.name != "teacher_temperature")
+        is_sharp = self.view_flags() and self.teacher == "frozen" and all(map(self.is_default, loss))
+        plain = {name: getattr(Objective, name) for name in WITH_A_VIEW}
+        return super().derived_defaults() | (WITH_A_VIEW if is_sharp else plain)
 
     @property
     def needs_sampled_tokens(self) -> str:
