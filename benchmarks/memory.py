@@ -16,7 +16,7 @@ from race import workload
 from speed import table
 from support.tensor_bytes import LiveBytes
 
-from open_r1_video.engine import memory
+from open_r1_video.planning import memory
 from open_r1_video.trainer import SDPOConfig, SDPOTrainer
 
 SIZE = replace(workload.SIZES["cpu"], layers=6, rows=4, frames=2, frame=(128, 128), completion=8, context=16)

@@ -10,9 +10,9 @@ from typing import Any
 from transformers import TrainerCallback
 
 from open_r1_video import cli, outputs
+from open_r1_video.checkpoint import checkpoints
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.formats.files import read_lines
-from open_r1_video.engine import checkpoints
 from open_r1_video.engine.trainer import VideoTrainer
 from open_r1_video.engine.weights import STUDENT
 from open_r1_video.errors import UserError

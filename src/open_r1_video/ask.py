@@ -18,10 +18,10 @@ if __name__ == "__main__":  # before the imports, which take seconds
 from tqdm import tqdm
 
 from open_r1_video import cli
+from open_r1_video.checkpoint.trained import Trained
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.media.locator import is_video
 from open_r1_video.data.samples import Sample
-from open_r1_video.engine.trained import Trained
 from open_r1_video.errors import UserError, notify
 from open_r1_video.inference import output
 from open_r1_video.inference.asking import Exchange, VideoModel, implied_temperature, inherited_settings

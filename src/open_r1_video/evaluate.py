@@ -18,12 +18,12 @@ if __name__ == "__main__":  # before the imports, which take seconds
 from accelerate import PartialState
 
 from open_r1_video import cli, outputs
+from open_r1_video.checkpoint.model_name import resolve_model
 from open_r1_video.data.dataset import SampleSet, Skip, load_sources
 from open_r1_video.data.groups import keys_of
 from open_r1_video.data.mixture import select_sources
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.sources import open_data
-from open_r1_video.engine.model_name import resolve_model
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation import control, gap_rows, regrading
 from open_r1_video.evaluation.benchmarks import suite

@@ -14,8 +14,9 @@ from support.runs import SDPO, SETTINGS, assert_same_weights, flags, metrics, ro
 from support.sampling import replace_sampler
 
 from open_r1_video import cli, evaluate, sdpo
+from open_r1_video.checkpoint import resuming
 from open_r1_video.data.formats.files import read_lines
-from open_r1_video.engine import inherited_settings, resuming, trainer
+from open_r1_video.engine import inherited_settings, trainer
 from open_r1_video.generation import answering
 from open_r1_video.trainer import SDPOConfig
 

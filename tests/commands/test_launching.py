@@ -15,9 +15,9 @@ from transformers import AutoProcessor
 
 from open_r1_video import cli, preflight, sdpo
 from open_r1_video.config_files import read_config
-from open_r1_video.engine import memory
 from open_r1_video.errors import UserError
 from open_r1_video.models.qwen import Qwen3VL
+from open_r1_video.planning import memory
 from open_r1_video.trainer import SDPOConfig
 
 

@@ -22,7 +22,7 @@ from support.runs import (
 from support.tiny import ALL_FAMILIES
 from transformers import AutoModelForImageTextToText, AutoProcessor, Trainer
 
-from open_r1_video.engine import checkpoints, resuming
+from open_r1_video.checkpoint import checkpoints, resuming
 from open_r1_video.engine.weight_copy import WeightCopy
 from open_r1_video.errors import UserError
 

@@ -17,12 +17,12 @@ from support.runs import StopAt, assert_same_weights, largest_change, make_train
 from open_r1_video.data.media import decoder
 from open_r1_video.data.messages import Media, Turn
 from open_r1_video.data.samples import Origin, Sample
-from open_r1_video.engine import memory
 from open_r1_video.engine.loader import RankBatches
 from open_r1_video.engine.micro_batches import split_by_clip
 from open_r1_video.models import hidden
 from open_r1_video.models.example_builder import Examples
 from open_r1_video.models.packing import pack
+from open_r1_video.planning import memory
 
 GRPO = {"method": "grpo", "num_generations": 3, "reward_funcs": [low_ids]}
 

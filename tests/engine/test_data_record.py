@@ -10,8 +10,8 @@ from PIL import Image
 from support.clips import write_rows
 from support.runs import SFT_SETTINGS
 
-from open_r1_video.engine import checkpoints, resuming
-from open_r1_video.engine.data_record import RECORD_FILE, DataRecord
+from open_r1_video.checkpoint import checkpoints, resuming
+from open_r1_video.checkpoint.data_record import RECORD_FILE, DataRecord
 from open_r1_video.engine.loader import RankBatches
 from open_r1_video.errors import UserError
 from open_r1_video.trainer import SFTConfig, SFTTrainer

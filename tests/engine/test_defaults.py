@@ -10,7 +10,7 @@ from support.clips import ROOT, noise_clip, r2_row, unlike_rows
 from support.runs import SETTINGS, make_trainer, metrics, train
 from support.sampling import replace_sampler
 
-from open_r1_video.engine import checkpoints
+from open_r1_video.checkpoint import checkpoints
 from open_r1_video.engine.command import parse
 from open_r1_video.errors import UserError
 from open_r1_video.generation import answering

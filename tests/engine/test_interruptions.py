@@ -28,7 +28,7 @@ from support.runs import (
 from support.slurm import wait_for
 
 from open_r1_video import sdpo
-from open_r1_video.engine import checkpoints
+from open_r1_video.checkpoint import checkpoints
 from open_r1_video.engine.preemption import Preempted
 from open_r1_video.errors import UserError
 

@@ -13,12 +13,12 @@ from support.runs import SETTINGS, flags, train
 from transformers import TrainerCallback
 
 from open_r1_video import sdpo
-from open_r1_video.engine import checkpoints, lock
+from open_r1_video.checkpoint import checkpoints, lock
 from open_r1_video.errors import UserError
 
 HOLDER = """
 import sys
-from open_r1_video.engine import lock
+from open_r1_video.checkpoint import lock
 
 lock.HEARTBEAT_SECONDS = 0.02
 with lock.holding(sys.argv[1]):

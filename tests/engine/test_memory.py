@@ -16,10 +16,10 @@ from support.tensor_bytes import storage_bytes
 
 from open_r1_video import cli
 from open_r1_video.config_files import read_config
-from open_r1_video.engine import memory
-from open_r1_video.engine.memory_report import memory_report
 from open_r1_video.engine.weights import STUDENT
 from open_r1_video.models.loading import FAMILIES
+from open_r1_video.planning import memory
+from open_r1_video.planning.memory_report import memory_report
 from open_r1_video.trainer import GRPOConfig, SDPOConfig, SFTConfig
 
 LENGTHS = 2300, 2800  # of Video-R2's student and teacher prompts

@@ -13,8 +13,8 @@ from support.clips import write_rows
 from support.runs import SETTINGS, SignalAt, flags, metrics
 
 from open_r1_video import sdpo
-from open_r1_video.engine import checkpoints
-from open_r1_video.engine.checkpointer import Checkpointer
+from open_r1_video.checkpoint import checkpoints
+from open_r1_video.checkpoint.checkpointer import Checkpointer
 from open_r1_video.engine.trainer import VideoTrainer
 from open_r1_video.errors import UserError
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from open_r1_video.engine.run_card import scores_section
-from open_r1_video.engine.weights_record import WeightsRecord
+from open_r1_video.checkpoint.run_card import scores_section
+from open_r1_video.checkpoint.weights_record import WeightsRecord
 
 BEFORE = {"step": 0, "eval_accuracy": 0.25, "eval_rows": 8}
 AFTER = {"step": 4, "eval_accuracy": 0.5, "eval_rows": 8}

@@ -24,9 +24,10 @@ from support.runs import (
 from transformers import TrainerCallback, TrainingArguments
 
 from open_r1_video import sdpo, sft
+from open_r1_video.checkpoint import changes, checkpoints, resuming
+from open_r1_video.checkpoint.changes import Effect
 from open_r1_video.driving.config import DrivingConfig
-from open_r1_video.engine import changes, checkpoints, command, resuming
-from open_r1_video.engine.changes import Effect
+from open_r1_video.engine import command
 from open_r1_video.engine.preemption import Preempted
 from open_r1_video.errors import UserError
 from open_r1_video.trainer import GRPOConfig, SDPOConfig, SDPOTrainer, SFTConfig

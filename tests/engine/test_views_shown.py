@@ -11,10 +11,10 @@ from support.tensor_bytes import LiveBytes
 from test_memory import family_of, gigabytes, planned
 
 from open_r1_video import check_data, grpo, report, sdpo, sft
-from open_r1_video.engine import memory
-from open_r1_video.engine.memory_report import memory_report
 from open_r1_video.errors import UserError
 from open_r1_video.models import hidden
+from open_r1_video.planning import memory
+from open_r1_video.planning.memory_report import memory_report
 
 VIEW = {"max_frames": 4, "max_pixels": 4096, "teacher_video": "evidence", "teacher_fps": 4, "teacher_max_frames": 16}
 

@@ -10,10 +10,10 @@ from support.clips import r2_row
 from support.runs import SignalAt, assert_same_weights, largest_change, saved_weights, train, weights
 from support.trained import VIEW
 
-from open_r1_video.engine import weights_record
-from open_r1_video.engine.model_name import resolve_model
+from open_r1_video.checkpoint import weights_record
+from open_r1_video.checkpoint.model_name import resolve_model
+from open_r1_video.checkpoint.trained import Trained
 from open_r1_video.engine.preemption import Preempted
-from open_r1_video.engine.trained import Trained
 from open_r1_video.errors import notify_once
 from open_r1_video.inference import VideoModel, export_model
 from open_r1_video.teacher.weights import starting_model

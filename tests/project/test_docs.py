@@ -16,8 +16,8 @@ from support.trained import with_settings
 from transformers import TrainingArguments
 
 from open_r1_video import ask, cli
+from open_r1_video.checkpoint import resuming
 from open_r1_video.engine import command as training
-from open_r1_video.engine import resuming
 from open_r1_video.errors import UserError
 
 PAGES = {

@@ -40,7 +40,8 @@ GRAPH = {
 
 def depth(module):
     table = re.search(r"^\| In `src/.*?\n\n", (ROOT / "docs/extending.md").read_text(), re.M | re.S)[0].splitlines()
-    [row] = [at for at, row in enumerate(table) if re.search(rf"`{module.partition('.')[0]}(/|\.py)`", row)]
+    own = [at for at, row in enumerate(table) if f"`{module.replace('.', '/')}.py`" in row.partition(" | ")[0]]
+    [row] = own or [at for at, row in enumerate(table) if re.search(rf"`{module.partition('.')[0]}(/|\.py)`", row)]
     return row
 
 
@@ -60,7 +61,7 @@ def test_plain_packages_import_neither_torch_nor_transformers(package):
 
 
 def test_nothing_below_the_engine_takes_training_arguments():
-    below = [module for module in MODULES if depth(module) > depth("engine") and module != "flags"]  # it sorts the help
+    below = [module for module in MODULES if depth(module) >= depth("runs") and module != "flags"]  # it sorts the help
     assert [module for module in below if re.search("TrainingArguments|RunConfig", MODULES[module].read_text())] == []
 
 

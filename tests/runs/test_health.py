@@ -22,8 +22,8 @@ from support.runs import (
 from support.sampling import replace_sampler
 from transformers import AutoProcessor, TrainerCallback
 
+from open_r1_video.checkpoint import checkpoints
 from open_r1_video.data.formats.files import read_lines
-from open_r1_video.engine import checkpoints
 from open_r1_video.engine.preemption import Preempted
 from open_r1_video.errors import UserError
 from open_r1_video.generation import answering

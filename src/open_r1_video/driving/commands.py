@@ -8,6 +8,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from open_r1_video import cli, outputs
+from open_r1_video.checkpoint.model_name import resolve_model
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.data.formats.files import read_lines, write_lines
 from open_r1_video.data.workers import WorkerLoader
@@ -19,7 +20,6 @@ from open_r1_video.driving.model import DrivingModel
 from open_r1_video.driving.scenes import Scene
 from open_r1_video.driving.trainer import DrivingTrainer
 from open_r1_video.engine import command
-from open_r1_video.engine.model_name import resolve_model
 from open_r1_video.errors import RowError, UserError, notify, one_line
 from open_r1_video.evaluation import holes
 from open_r1_video.evaluation.folder import skipped_file

@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache
 
+from open_r1_video.checkpoint.model_name import resolve_model
 from open_r1_video.driving import design as designs
 from open_r1_video.driving import tasks
 from open_r1_video.driving.adaptors import QUERIES, AdaptorList, Waypoints
 from open_r1_video.driving.geometry import TIMES, straight_ahead
 from open_r1_video.driving.inputs import InputBuilder, Inputs
 from open_r1_video.driving.scenes import Scene
-from open_r1_video.engine.model_name import resolve_model
 from open_r1_video.errors import UserError
 from open_r1_video.generation.interface import Request
 from open_r1_video.generation.prefix import Prefix

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
+from open_r1_video.checkpoint import checkpoints, upgrade
 from open_r1_video.config_files import read_yaml
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.groups import choose_groups, digest_of
@@ -10,7 +11,6 @@ from open_r1_video.driving.config import DrivingConfig
 from open_r1_video.driving.data import scenes_in
 from open_r1_video.driving.scenes import SceneSource
 from open_r1_video.driving.simlingo import Frame
-from open_r1_video.engine import checkpoints, upgrade
 from open_r1_video.engine.arguments import data_seed
 from open_r1_video.errors import UserError
 from open_r1_video.runs.files import CONFIG_FILE

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import inspect
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
@@ -267,3 +268,8 @@ def _plain(value: object) -> object:
 def data_seed(settings: Mapping[str, int]) -> int:
     """The seed that orders and splits the rows, from a run's settings or those that a checkpoint recorded."""
     return settings["seed"] if settings.get("data_seed") is None else settings["data_seed"]
+
+
+def steps_per_epoch(rows: int, args: RunConfig) -> int:
+    batches = rows // args.step_rows if args.dataloader_drop_last else math.ceil(rows / args.step_rows)
+    return batches * args.workload.repeats

@@ -6,20 +6,21 @@ from typing import TypeVar
 
 from accelerate import PartialState
 
+from open_r1_video.checkpoint import lock, resuming
+from open_r1_video.checkpoint.weights_record import evaluations_at
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.mixture import describe_shares
-from open_r1_video.engine import lock, preemption, resuming
+from open_r1_video.engine import preemption
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.engine.dry_run import dry_run
 from open_r1_video.engine.failures import explaining_out_of_memory
 from open_r1_video.engine.given_settings import given_settings
 from open_r1_video.engine.inherited_settings import with_inherited_settings
 from open_r1_video.engine.trainer import CheckedModel, VideoTrainer
-from open_r1_video.engine.weights_record import evaluations_at
 from open_r1_video.errors import UserError
 from open_r1_video.models import devices
 from open_r1_video.models.example_builder import ExampleBuilder
 from open_r1_video.models.saved import download_revision
+from open_r1_video.planning.dry_run import dry_run
 from open_r1_video.scores.measures import MEASURES
 from open_r1_video.scores.verdict import verdict_of
 from open_r1_video.settings.fields import listed

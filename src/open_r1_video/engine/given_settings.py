@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from open_r1_video import cli
-from open_r1_video.engine import checkpoints, resuming
+from open_r1_video.checkpoint import checkpoints, resuming
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import UserError, notify
 from open_r1_video.runs.files import CONFIG_FILE

@@ -4,11 +4,11 @@ import dataclasses
 import shlex
 from typing import TypeVar
 
+from open_r1_video.checkpoint import checkpoints, resuming, upgrade
+from open_r1_video.checkpoint.model_name import resolve_model
 from open_r1_video.config_files import read_yaml
-from open_r1_video.engine import checkpoints, resuming, upgrade
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.earlier_run import adapter_settings
-from open_r1_video.engine.model_name import resolve_model
 from open_r1_video.errors import UserError, notify_once
 from open_r1_video.models.saved import model_file
 from open_r1_video.runs.files import CONFIG_FILE

@@ -12,17 +12,12 @@ from open_r1_video.data.clips import clip_of, grouped
 from open_r1_video.data.epochs import GAP, Epochs
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.workers import WorkerLoader
-from open_r1_video.engine.arguments import RunConfig, data_seed
+from open_r1_video.engine.arguments import RunConfig, data_seed, steps_per_epoch
 from open_r1_video.models.example_builder import Examples
 from open_r1_video.settings.mixture import read_mixture
 
 T = TypeVar("T")
 _GROUPS_FOOTAGE_SINCE = 3  # a version of the defaults; a run that began earlier keeps its order
-
-
-def steps_per_epoch(rows: int, args: RunConfig) -> int:
-    batches = rows // args.step_rows if args.dataloader_drop_last else math.ceil(rows / args.step_rows)
-    return batches * args.workload.repeats
 
 
 def likely_tokens(sample: Sample, args: RunConfig) -> float:

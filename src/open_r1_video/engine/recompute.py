@@ -6,11 +6,12 @@ import torch
 from accelerate.utils import gather
 from transformers import PreTrainedModel
 
-from open_r1_video.engine import memory, zero
+from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import notify
 from open_r1_video.models.devices import free_bytes
 from open_r1_video.models.family import Family
+from open_r1_video.planning import memory
 
 
 class Recompute:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Protocol
 
+from open_r1_video.checkpoint import upgrade
+from open_r1_video.checkpoint.data_record import read_record
 from open_r1_video.data.dataset import SampleSet, Skip, Source, load_sources
 from open_r1_video.data.formats.files import read_hub_rows
 from open_r1_video.data.formats.rows import Row, number_rows
@@ -11,9 +13,7 @@ from open_r1_video.data.held_out import AUTO_ROWS
 from open_r1_video.data.mixture import repeat_by_weight, select_sources
 from open_r1_video.data.samples import Sample, missing_field
 from open_r1_video.data.sources import make_reader, media_folder, open_data, open_mixture, open_sources
-from open_r1_video.engine import upgrade
 from open_r1_video.engine.arguments import RunConfig, data_seed
-from open_r1_video.engine.data_record import read_record
 from open_r1_video.engine.splitting import footage_folder, hold_out
 from open_r1_video.errors import UserError, one_line
 from open_r1_video.settings.context import TeacherContextConfig

@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+from open_r1_video.checkpoint import upgrade
 from open_r1_video.data.dataset import SampleSet, Skip
-from open_r1_video.engine import hub_token, upgrade
+from open_r1_video.engine import hub_token
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import notify
 from open_r1_video.runs.files import METRICS_FILE, WARNINGS_FILE, RunFiles, write_config

@@ -6,9 +6,10 @@ import torch
 from peft import PeftModel
 from transformers import ProcessorMixin
 
-from open_r1_video.engine import hub, zero
+from open_r1_video.checkpoint import hub
+from open_r1_video.checkpoint.checkpoints import ADAPTER_FOLDER
+from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.engine.checkpoints import ADAPTER_FOLDER
 from open_r1_video.engine.replica import Replica
 from open_r1_video.engine.weights import STUDENT, Weights
 from open_r1_video.errors import notify

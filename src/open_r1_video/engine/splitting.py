@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from open_r1_video.checkpoint import checkpoints, upgrade
+from open_r1_video.checkpoint.data_record import read_record
 from open_r1_video.config_files import read_yaml
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.fingerprints import Fingerprints
 from open_r1_video.data.groups import group_names
 from open_r1_video.data.held_out import choose_held_out, move_out, with_same_clips
 from open_r1_video.data.samples import Sample
-from open_r1_video.engine import checkpoints, upgrade
 from open_r1_video.engine.arguments import RunConfig, data_seed
-from open_r1_video.engine.data_record import read_record
 from open_r1_video.errors import UserError
 from open_r1_video.runs.files import CONFIG_FILE
 from open_r1_video.runs.trained_on import TrainedOn

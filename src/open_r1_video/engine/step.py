@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from open_r1_video.data.clips import clip_of
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.samples import Sample
-from open_r1_video.engine import memory, zero
+from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.micro_batches import split_by_clip
 from open_r1_video.engine.weights import STUDENT, Weights
@@ -50,6 +50,7 @@ from open_r1_video.models.hidden import (
 )
 from open_r1_video.models.loading import stop_ids
 from open_r1_video.models.prompts import PromptEncoder
+from open_r1_video.planning import memory
 from open_r1_video.runs.step_log import StepLog
 from open_r1_video.settings.decoding import Decoding
 from open_r1_video.tasks.grader import Grader

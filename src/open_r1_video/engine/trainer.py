@@ -19,29 +19,19 @@ from torch.optim.lr_scheduler import LRScheduler
 from transformers import PreTrainedModel, ProcessorMixin, Trainer, TrainerCallback
 from transformers.trainer_utils import TrainOutput
 
+from open_r1_video.checkpoint import hub, reshard, resuming, weights_record
+from open_r1_video.checkpoint.checkpointer import Checkpointer
+from open_r1_video.checkpoint.data_record import DataRecord
+from open_r1_video.checkpoint.held_out_log import HeldOutLog
+from open_r1_video.checkpoint.hyperparameters import Hyperparameters
 from open_r1_video.data.dataset import SampleSet, Skip
 from open_r1_video.data.samples import Sample
-from open_r1_video.engine import (
-    failures,
-    hub,
-    hub_token,
-    memory,
-    preemption,
-    reshard,
-    resuming,
-    saving,
-    weights_record,
-    zero,
-)
+from open_r1_video.engine import failures, hub_token, preemption, saving, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.best_metric import best_metric_value, check_best_metric
-from open_r1_video.engine.checkpointer import Checkpointer
-from open_r1_video.engine.data_record import DataRecord
 from open_r1_video.engine.earlier_run import check_earlier_run
 from open_r1_video.engine.evaluation import Evaluator
 from open_r1_video.engine.evaluation_rows import EvaluationRows
-from open_r1_video.engine.held_out_log import HeldOutLog
-from open_r1_video.engine.hyperparameters import Hyperparameters
 from open_r1_video.engine.inherited_settings import with_inherited_settings
 from open_r1_video.engine.loader import ReadAhead, TrainLoader, clip_groups, likely_tokens
 from open_r1_video.engine.model_setup import ModelSource, check_lora_targets, prepare_model
@@ -58,6 +48,7 @@ from open_r1_video.models.example_builder import Example, ExampleBuilder, Exampl
 from open_r1_video.models.family import Family
 from open_r1_video.models.hidden import can_pack
 from open_r1_video.models.loading import load_family
+from open_r1_video.planning import memory
 from open_r1_video.runs.progress import use_progress_bar
 from open_r1_video.runs.step_log import RowResult
 from open_r1_video.scores.records import Records

@@ -13,8 +13,9 @@ from accelerate.utils import reduce
 from torch import nn
 from transformers import TrainerControl, TrainerState
 
+from open_r1_video.checkpoint import checkpoints, lock
 from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet
-from open_r1_video.engine import checkpoints, lock, preemption, zero
+from open_r1_video.engine import preemption, zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.run_log import RunLog
 from open_r1_video.errors import UserError

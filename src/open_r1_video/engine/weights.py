@@ -8,7 +8,7 @@ from accelerate.utils import gather
 from peft import PeftModel
 from transformers import PreTrainedModel
 
-from open_r1_video.engine import memory, zero
+from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.engine.replica import Replica
 from open_r1_video.engine.weight_copy import WeightCopy
@@ -17,6 +17,7 @@ from open_r1_video.kernels.kernel import use_fused_kernels
 from open_r1_video.models.devices import free_bytes
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_model
+from open_r1_video.planning import memory
 
 STUDENT = "student"
 

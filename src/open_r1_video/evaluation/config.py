@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
-from open_r1_video.engine.model_name import resolve_model
+from open_r1_video.checkpoint.model_name import resolve_model
 from open_r1_video.errors import UserError, notify, require_at_least, require_one_of
 from open_r1_video.evaluation import recorded
 from open_r1_video.evaluation.benchmarks.catalog import BENCHMARKS, parse_benchmarks

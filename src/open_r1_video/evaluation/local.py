@@ -12,9 +12,9 @@ import torch
 from accelerate import PartialState
 from transformers import PreTrainedModel
 
+from open_r1_video.checkpoint.trained import Trained
 from open_r1_video.data.dataset import Skip
 from open_r1_video.data.samples import Sample
-from open_r1_video.engine.trained import Trained
 from open_r1_video.errors import UserError, notify
 from open_r1_video.evaluation import fingerprints
 from open_r1_video.evaluation.builder import EvaluationBuilder

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from statistics import fmean
 
 from open_r1_video import outputs
-from open_r1_video.engine.trained import Trained
+from open_r1_video.checkpoint.trained import Trained
 from open_r1_video.evaluation import recorded
 from open_r1_video.evaluation.conditions import BASE, STUDENT, TEACHER
 from open_r1_video.evaluation.config import EvaluateConfig

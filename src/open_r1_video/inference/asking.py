@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
+from open_r1_video.checkpoint.trained import Trained
 from open_r1_video.data.dataset import SampleSet, Skip, load_samples, load_sources
 from open_r1_video.data.formats.rows import Row
 from open_r1_video.data.media.locator import is_picture, is_url
 from open_r1_video.data.messages import Turn
 from open_r1_video.data.samples import Sample
 from open_r1_video.data.sources import make_reader, open_data
-from open_r1_video.engine.trained import Trained
 from open_r1_video.errors import UserError, notify_once
 from open_r1_video.evaluation import recorded
 from open_r1_video.generation.answering import answer_all

@@ -7,9 +7,9 @@ from pathlib import Path
 import jinja2
 import torch
 
+from open_r1_video.checkpoint import run_card
+from open_r1_video.checkpoint.trained import Trained
 from open_r1_video.data.media.sampling import MIN_FRAMES
-from open_r1_video.engine import run_card
-from open_r1_video.engine.trained import Trained
 from open_r1_video.models.family import Family
 from open_r1_video.models.plain_processor import PlainView, most_frames
 from open_r1_video.models.prompts import PromptEncoder

@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from open_r1_video import outputs
+from open_r1_video.checkpoint import checkpoints, hub, run_card
 from open_r1_video.config_files import read_yaml
-from open_r1_video.engine import checkpoints, hub, run_card
 from open_r1_video.errors import UserError, notify
 from open_r1_video.runs.files import CONFIG_FILE, METRICS_FILE
 

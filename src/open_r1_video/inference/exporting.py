@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig
 from transformers.utils.hub import hf_api
 
-from open_r1_video.engine import checkpoints, hub
-from open_r1_video.engine.trained import Trained, for_inference
+from open_r1_video.checkpoint import checkpoints, hub
+from open_r1_video.checkpoint.trained import Trained, for_inference
 from open_r1_video.errors import UserError, notify, one_line
 from open_r1_video.inference import card, export_folder
 from open_r1_video.inference.asking import inherited_settings

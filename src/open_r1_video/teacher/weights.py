@@ -10,8 +10,8 @@ import torch
 from safetensors import safe_open
 from transformers import PreTrainedModel
 
-from open_r1_video.engine import checkpoints
-from open_r1_video.engine.trained import Trained, for_inference
+from open_r1_video.checkpoint import checkpoints
+from open_r1_video.checkpoint.trained import Trained, for_inference
 from open_r1_video.errors import UserError
 from open_r1_video.models.saved import adapter_base, has_weights, is_hub_id
 from open_r1_video.settings.rewards import was_plain_grpo

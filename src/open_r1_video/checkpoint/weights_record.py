@@ -14,7 +14,7 @@ from typing import Any
 from transformers import TrainerState
 
 from open_r1_video import outputs
-from open_r1_video.engine import checkpoints
+from open_r1_video.checkpoint import checkpoints
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import UserError, one_line
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 
 from open_r1_video import shipped
-from open_r1_video.engine import memory, zero
+from open_r1_video.engine import zero
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.models.family import Family
 from open_r1_video.models.loading import load_family
+from open_r1_video.planning import memory
 
 _LEAST_SAVING = 0.01  # a setting that saves a smaller share is not worth naming
 _MOST_GPUS = 64

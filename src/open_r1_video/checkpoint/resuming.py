@@ -6,11 +6,11 @@ import math
 import os
 from pathlib import Path
 
-from open_r1_video.engine import checkpoints, lock, reshard, zero
-from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.engine.changes import Change, Effect, changed_settings
-from open_r1_video.engine.checkpoints import Description, Manifest
-from open_r1_video.engine.loader import steps_per_epoch
+from open_r1_video.checkpoint import checkpoints, lock, reshard
+from open_r1_video.checkpoint.changes import Change, Effect, changed_settings
+from open_r1_video.checkpoint.checkpoints import Description, Manifest
+from open_r1_video.engine import zero
+from open_r1_video.engine.arguments import RunConfig, steps_per_epoch
 from open_r1_video.errors import UserError
 from open_r1_video.runs.files import nearest_existing
 

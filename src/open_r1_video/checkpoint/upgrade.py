@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from transformers import TrainingArguments
 
+from open_r1_video.checkpoint.checkpoints import ADAPTER_FOLDER, Manifest, defaults_version, read_manifest, step_of
+from open_r1_video.checkpoint.weights_record import WeightsRecord, evaluations_at
 from open_r1_video.config_files import read_yaml
 from open_r1_video.data.dataset import SKIPPED_FILE, SampleSet, Skip, Source
 from open_r1_video.data.epochs import GAP, Epochs
@@ -28,8 +30,6 @@ from open_r1_video.data.groups import Key, connected
 from open_r1_video.data.messages import MARK, Turn, media_in
 from open_r1_video.data.samples import Origin, Sample
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.engine.checkpoints import ADAPTER_FOLDER, Manifest, defaults_version, read_manifest, step_of
-from open_r1_video.engine.weights_record import WeightsRecord, evaluations_at
 from open_r1_video.errors import RowError
 from open_r1_video.runs.files import CONFIG_FILE, METRICS_FILE
 from open_r1_video.tasks.choice import WORDED_LABEL

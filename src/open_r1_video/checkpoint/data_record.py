@@ -8,10 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
+from open_r1_video.checkpoint import upgrade
 from open_r1_video.config_files import read_yaml
 from open_r1_video.data.dataset import SampleSet
 from open_r1_video.data.fingerprints import Fingerprints
-from open_r1_video.engine import upgrade
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.errors import UserError, notify
 from open_r1_video.runs.files import CONFIG_FILE

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from open_r1_video.engine.weights_record import WeightsRecord
+from open_r1_video.checkpoint.weights_record import WeightsRecord
 from open_r1_video.scores.measures import MEASURES
 from open_r1_video.scores.verdict import PREFIX, verdict_of
 

@@ -19,10 +19,10 @@ from huggingface_hub import CommitInfo
 from transformers import Trainer, TrainingArguments
 from transformers.utils.hub import PushInProgress, hf_api
 
-from open_r1_video.engine import run_card, weights_record
-from open_r1_video.engine.checkpoints import ADAPTER_FOLDER, MANIFEST
-from open_r1_video.engine.held_out_log import START_FILE
-from open_r1_video.engine.weights_record import WeightsRecord
+from open_r1_video.checkpoint import run_card, weights_record
+from open_r1_video.checkpoint.checkpoints import ADAPTER_FOLDER, MANIFEST
+from open_r1_video.checkpoint.held_out_log import START_FILE
+from open_r1_video.checkpoint.weights_record import WeightsRecord
 from open_r1_video.errors import UserError, notify, one_line
 from open_r1_video.models.saved import public_base, public_name
 from open_r1_video.runs import trained_on

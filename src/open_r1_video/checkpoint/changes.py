@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from transformers import TrainingArguments
 
-from open_r1_video.engine import upgrade
+from open_r1_video.checkpoint import upgrade
 from open_r1_video.engine.arguments import RunConfig
 from open_r1_video.settings.context import TeacherContextConfig
 from open_r1_video.settings.data import DataConfig

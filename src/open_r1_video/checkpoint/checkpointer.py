@@ -9,10 +9,11 @@ from accelerate.utils import wait_for_everyone
 from torch import nn
 from transformers import TrainerControl, TrainerState
 
-from open_r1_video.engine import checkpoints, failures, lock, resuming, starting_model
+from open_r1_video.checkpoint import checkpoints, lock, resuming, starting_model
+from open_r1_video.checkpoint.changes import changed_settings
+from open_r1_video.checkpoint.hyperparameters import Hyperparameters
+from open_r1_video.engine import failures
 from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.engine.changes import changed_settings
-from open_r1_video.engine.hyperparameters import Hyperparameters
 from open_r1_video.errors import notify
 from open_r1_video.runs.files import write_config
 

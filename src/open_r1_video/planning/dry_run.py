@@ -14,13 +14,12 @@ from open_r1_video.data.media.video import Size
 from open_r1_video.data.media.visuals import Visual
 from open_r1_video.data.samples import Origin
 from open_r1_video.data.workers import WorkerLoader
-from open_r1_video.engine.arguments import RunConfig
-from open_r1_video.engine.loader import steps_per_epoch
-from open_r1_video.engine.memory_report import memory_report
+from open_r1_video.engine.arguments import RunConfig, steps_per_epoch
 from open_r1_video.errors import UserError
 from open_r1_video.models.example_builder import Example, ExampleBuilder, Examples, warnings_about
 from open_r1_video.models.family import Family
 from open_r1_video.models.prompts import Prompt
+from open_r1_video.planning.memory_report import memory_report
 
 _SKIPS_SHOWN = 10
 _SHORTFALLS = {  # by the metric that counts them in a run

@@ -10,10 +10,10 @@ import torch
 from peft import PeftModel
 from transformers import PreTrainedModel
 
+from open_r1_video.checkpoint import checkpoints, starting_model, upgrade, weights_record
+from open_r1_video.checkpoint.model_name import checkpoints_with_weights, resolve_model
+from open_r1_video.checkpoint.weights_record import WeightsRecord
 from open_r1_video.config_files import read_yaml
-from open_r1_video.engine import checkpoints, starting_model, upgrade, weights_record
-from open_r1_video.engine.model_name import checkpoints_with_weights, resolve_model
-from open_r1_video.engine.weights_record import WeightsRecord
 from open_r1_video.errors import UserError, notify
 from open_r1_video.models import loading, saved
 from open_r1_video.models.family import Family

@@ -4,8 +4,8 @@ import json
 import os
 from pathlib import Path
 
-from open_r1_video.engine import checkpoints, upgrade
-from open_r1_video.engine.weights_record import WeightsRecord
+from open_r1_video.checkpoint import checkpoints, upgrade
+from open_r1_video.checkpoint.weights_record import WeightsRecord
 from open_r1_video.errors import notify_once
 from open_r1_video.models import saved
 

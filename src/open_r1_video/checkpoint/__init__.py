@@ -1,0 +1,1 @@
+"""Saving, resuming, resharding and the Hub. `upgrade.py` reads earlier formats."""
