@@ -35,15 +35,16 @@ SETTINGS = {
     "report_to": "none",
 }
 _PLAIN = {"teacher": "frozen", "divergence": "jsd", "teacher_temperature": 1.0, "lmbda": 1.0}
-_SHARP = {**_PLAIN, "divergence": "forward_kl", "teacher_temperature": 0.3}
+_SHARP = {**_PLAIN, "teacher_temperature": 0.3}
+_SHARP_KL = {**_SHARP, "divergence": "forward_kl"}
 BASELINE = "replies"
 METHODS = {
     "plain": Method("Plain SDPO", "sdpo", _PLAIN),
     "sharp": Method("Sharp SDPO", "sdpo", _SHARP),
+    "sharp_kl": Method("Sharp SDPO, forward KL", "sdpo", _SHARP_KL),
     # So sharp a teacher makes the forward KL the cross-entropy of its greedy reply.
-    BASELINE: Method("SFT on the teacher's replies", "sdpo", {**_SHARP, "teacher_temperature": 0.001, "lmbda": 0.0}),
-    "mixed": Method("Sharp SDPO and those replies, half each", "sdpo", {**_SHARP, "lmbda": 0.5}),
-    "sharp_jsd": Method("Sharp SDPO with the JSD", "sdpo", {**_SHARP, "divergence": "jsd"}),
+    BASELINE: Method("SFT on the teacher's replies", "sdpo", {**_SHARP_KL, "teacher_temperature": 0.001, "lmbda": 0.0}),
+    "mixed": Method("The last two, half each", "sdpo", {**_SHARP_KL, "lmbda": 0.5}),
 }
 
 
@@ -74,7 +75,6 @@ TASKS = {
     ),
 }
 _LONGER_TOKENS = 24
-_ABLATIONS = ("sharp_jsd",)  # for the first task only
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -96,10 +96,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         probes = {"Longer clips": Probe(str(files["longer"]), _LONGER_TOKENS)} if "longer" in files else {}
         hook = [f"{photos.__name__}:encode_frames_once"] if task.write is photos.write_clips else []
         study = Study(METHODS, {**SETTINGS, **task.settings, **shared, **given}, files, probes, hook, rates=rates)
-        methods = [method for method in args.methods if method not in _ABLATIONS or not rates]
         for seeds in range(1, plan.seeds + 1):  # so that a study that is cut short has every method
             runner = Runner(study, replace(plan, seeds=seeds, seconds=args.seconds * task.time), work, args.jobs)
-            results[task.title] = equal_time.with_margins(runner.results(methods), BASELINE, work)
+            results[task.title] = equal_time.with_margins(runner.results(args.methods), BASELINE, work)
             outputs.write_json(args.work / "results.json", results, overwrite=True)
             outputs.write_text(args.work / "results.md", equal_time.markdown(results), overwrite=True)
         rates = {method: found["learning_rate"] for method, found in results[task.title]["methods"].items()}

@@ -52,7 +52,7 @@ def refusal(main, argv):
         ("--include_answer maybe", "--include_answer"),
         ("--max_frames many", "--max_frames"),
         ("--teacher mean", "--teacher must be one of live, ema, frozen"),
-        ("--temperature -1", "--temperature must be a number above 0"),
+        ("--temperature -1", "--temperature must be at least 0"),
         ("--fps nan", "--fps must be"),
         ("--max_pixels 10", "below --min_pixels"),
         ("--prompt_template Go", "must contain {question}"),

@@ -92,13 +92,13 @@ def test_a_held_out_share_has_no_video_in_common_with_the_rest(clips, ratio):
 
 @pytest.mark.parametrize("ratio", [0.1, None])
 def test_more_videos_or_another_order_move_no_other_between_the_sides(ratio):
-    videos = list(range(400))
+    videos = list(range(1600))
     taken = held_out_videos(videos, ratio)
-    assert len(taken) == pytest.approx(400 * (ratio or 0.05), rel=0.4)
-    assert held_out_videos(list(range(450))[::-1], ratio) & set(videos) == taken
+    assert len(taken) == pytest.approx(1600 * (ratio or 0.05), rel=0.4)
+    assert held_out_videos(list(range(1700))[::-1], ratio) & set(videos) == taken
     assert held_out_videos(videos, ratio, seed=1) != taken
 
 
-@pytest.mark.parametrize(("videos", "taken"), [(4, 0), (5, 1), (14, 2), (30, 5)])
+@pytest.mark.parametrize(("videos", "taken"), [(4, 0), (5, 1), (14, 2), (30, 6), (400, 50)])
 def test_auto_has_a_minimum_and_leaves_small_data_whole(videos, taken):
     assert len(held_out_videos(list(range(videos)), None)) == taken

@@ -184,7 +184,8 @@ def test_a_pass_over_unequal_rows_computes_no_padding(tiny, media, tmp_path, fam
     mlp = bench.family.decoder(bench.model).layers[0].mlp
     mlp.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0].shape[:-1].numel()))
     bench.states([0, 1], [[5], [6, 7]])
-    assert seen == [sum(map(len, bench.prompts)) + 1]
+    [tokens] = seen
+    assert tokens <= sum(map(len, bench.prompts)) + 1 < 2 * max(map(len, bench.prompts))  # a system prompt is shared
 
 
 def attention_within_bounds(module, queries, keys, values, *, cu_seq_lens_q, max_length_q, scaling, **_):

@@ -113,7 +113,7 @@ def test_the_users_metric_chooses_the_best_checkpoint(tiny, media, tmp_path):
 
 
 def test_a_best_metric_that_the_rows_cannot_give_is_refused_before_weights_load(tiny, media, tmp_path):
-    with no_weights, pytest.raises(UserError, match="must be accuracy or truncated_rate, not miou"):
+    with no_weights, pytest.raises(UserError, match="must be accuracy or accuracy_gain or truncated_rate, not miou"):
         make_trainer(
             tiny(), [r2_row(0)], media, tmp_path, extras={"eval_dataset": [r2_row(1)]}, metric_for_best_model="miou"
         )

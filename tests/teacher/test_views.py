@@ -118,7 +118,7 @@ def test_flags_train_as_the_same_view_written_by_hand(tiny, media, tmp_path, fam
     annotated = {**asked, "temporal_grounding": [[2, 5]], "evidence_box": BOX}
     model = tiny(family_name)
     before = weights(make_trainer(model, [by_hand], media, tmp_path / "none").model)
-    plain = train(model, [by_hand], media, tmp_path / "hand", max_frames=2)
+    plain = train(model, [by_hand], media, tmp_path / "hand", max_frames=2, teacher_temperature=0.3)
     flagged = train(model, [annotated], media, tmp_path / "flags", max_frames=2, teacher_max_frames=4, **EVIDENCE)
     assert largest_change(before, weights(plain.model)) > 1e-4
     assert_same_weights(weights(flagged.model), weights(plain.model), 0)

@@ -1,10 +1,12 @@
 """The progress bar: time left, and the few numbers worth watching. The rest is in metrics.jsonl."""
 
+import re
+
 from tqdm import tqdm
 from transformers import ProgressCallback, Trainer, TrainerCallback, TrainerState
 
 _WATCHED = ("loss", "completion_length", "rollout_accuracy")
-_HELD_OUT = ("accuracy", "agreement", "imitation_loss")
+_HELD_OUT = re.compile(r"(?!.*(since_start|swapped)_).*(accuracy|rouge_l|agreement|_gain|imitation_loss)")
 
 
 class ProgressBar(TrainerCallback):
@@ -27,7 +29,7 @@ class ProgressBar(TrainerCallback):
             return
         if "loss" in logs:
             self.bar.set_postfix({name: f"{logs[name]:.4g}" for name in _WATCHED if name in logs})
-        elif scores := [f"{name} {value:.4g}" for name, value in logs.items() if name.endswith(_HELD_OUT)]:
+        elif scores := [f"{name} {value:.4g}" for name, value in logs.items() if _HELD_OUT.fullmatch(name)]:
             self.bar.write(f"Step {state.global_step}: {', '.join(scores)}")
 
     def on_evaluate(self, args: object, state: TrainerState, control: object, **_: object) -> None:

@@ -33,9 +33,7 @@ class Objective(Settings):
     divergence_top_k: int = setting(20, "The likeliest tokens that the top_k methods sum exactly.")
     divergence_clip: float | None = setting(None, "Scale a position whose divergence is above this down to it.")
     divergence_top_k_of: str = setting("student", "Whose likeliest tokens those are: student or teacher.")
-    teacher_temperature: float = setting(
-        1.0, "Divide the teacher's logits alone by this; below 1 sharpens it. In SDPO with a better view, 0.3."
-    )
+    teacher_temperature: float = setting(1.0, "Divides the teacher's logits alone. In SDPO with a better view, 0.3.")
 
     def check(self) -> None:
         require_one_of(self, "divergence", DIVERGENCES)
