@@ -12,6 +12,7 @@ from pathlib import Path
 from open_r1_video.data.synthetic import COLOURS, ball_frames, write_video
 
 QUESTION = "What color is the ball? Answer with one word."
+RADII = 6, 8  # so small that the tutorial's student often mistakes the colour, and its teacher seldom does
 SETS = {"train.csv": ("videos", 80), "test.csv": ("test_videos", 24)}
 
 
@@ -20,7 +21,7 @@ def write_set(folder: Path, file: str, videos: str, count: int) -> None:
     rng, rows = random.Random(file), [("video", "question", "answer")]
     for number in range(count):
         colour, video = rng.choice(list(COLOURS)), f"{videos}/{number:02d}.mp4"
-        frames = ball_frames(rng, colour, (rng.randint(215, 255),) * 3)
+        frames = ball_frames(rng, colour, (rng.randint(215, 255),) * 3, RADII)
         write_video(folder / video, [frame.repeat(4, 0).repeat(4, 1) for frame in frames], 1)  # 512 pixels wide
         rows.append((video, QUESTION, colour))
     with (folder / file).open("w", newline="", encoding="utf-8") as out:

@@ -55,6 +55,7 @@ TRAIN_CLIPS = 160
 VIEW = {  # without answers
     "teacher_video": "evidence",
     "teacher_max_frames": 1,
+    "teacher_temperature": 1,  # as for the published figure
     "per_device_train_batch_size": 2,
     "eval_ratio": 0.1,
 }

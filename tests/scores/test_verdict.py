@@ -89,7 +89,7 @@ def test_each_verdict(before, after, kind):
 def test_many_questions_about_few_videos_are_too_few():
     found = verdict([(0, 0)] * 100, [(1, 0)] * 100, video_group="one")
     assert found.kind == TOO_FEW
-    assert "On 1 held-out video, accuracy changed by +100.0 points" in found.evidence
+    assert found.evidence.startswith("Held-out videos: 1. ")
 
 
 def test_rows_of_text_alone_need_no_control():

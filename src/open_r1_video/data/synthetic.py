@@ -72,8 +72,10 @@ def write_edit_task(folder: Path, count: int, seed: int = 0) -> Path:
     return folder / "train.jsonl"
 
 
-def ball_frames(rng: random.Random, colour: str, ground: tuple[int, ...]) -> list[np.ndarray]:
-    radius = rng.randint(22, 34)
+def ball_frames(
+    rng: random.Random, colour: str, ground: tuple[int, ...], radii: tuple[int, int] = (22, 34)
+) -> list[np.ndarray]:
+    radius = rng.randint(*radii)
     start, end = ([rng.uniform(radius, SIDE - radius) for _ in "xy"] for _ in range(2))
     frames = []
     for centre in np.linspace(start, end, _RATE):

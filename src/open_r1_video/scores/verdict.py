@@ -70,11 +70,11 @@ def verdict_of(metrics: Mapping[str, Any], prefix: str = "eval_") -> Verdict | N
     measure, score = found[0]
     has_control, gain = bool(change(f"{measure}_gain")), change(f"{measure}_gain") or score
     unit = "video" if has_control else "question"
-    evidence = f"On {videos:.0f} held-out {unit}{'' if videos == 1 else 's'}, {MEASURES[measure]} changed by {score}"
+    evidence = f"On {videos:.0f} held-out {unit}s, {MEASURES[measure]} changed by {score}"
     evidence += f", and its gain over a swapped video by {gain}." if has_control else "."
     if videos < FEWEST_VIDEOS:
-        more = f"It takes at least {FEWEST_VIDEOS} {unit}s, and better 100: see --eval_ratio."
-        return Verdict(TOO_FEW, "There were too few rows to tell.", f"{evidence} {more}")
+        few = f"Held-out {unit}s: {videos:.0f}. It takes {FEWEST_VIDEOS} or more, and better 100: see --eval_ratio."
+        return Verdict(TOO_FEW, "There were too few rows to tell.", few)
     if score.high < 0 or gain.high < 0:
         return Verdict(WORSE, "It got worse.", evidence)
     if gain.low > 0 and score.mean > 0:
