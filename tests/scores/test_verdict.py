@@ -64,7 +64,7 @@ def verdict(before, after, **more):
 
 @given(st.lists(st.tuples(*[st.floats(0, 1)] * 3), min_size=1, max_size=200))
 def test_a_model_that_ignores_the_video_has_never_learnt_from_it(rows):
-    before = [(max(own, other), min(own, other)) for own, other, _ in rows]
+    before = [(own, other) for own, other, _ in rows]
     assert verdict(before, [(now, now) for *_, now in rows]).kind != LEARNT
     assert verdict([(0, None)] * len(rows), [(1, None)] * len(rows)).kind != LEARNT
 
@@ -78,6 +78,7 @@ def test_a_model_that_ignores_the_video_has_never_learnt_from_it(rows):
         ([(1, 0)] * 40, [(1, 0)] * 20 + [(0, 0)] * 20, WORSE),
         ([(0.5, 0.1)] * 40, [(0.8, 0.8)] * 40, WORSE),  # its score rose, and it has gone blind
         ([(0.8, 0.8)] * 40, [(0.5, 0.1)] * 40, WORSE),
+        ([(0, 0.5)] * 40, [(0.8, 0.8)] * 40, TOO_FEW),  # its gain rose, but only to 0
         ([(0, 0)] * 9, [(1, 0)] * 9, TOO_FEW),
         ([(0, 0)] * 20, [(1, 0)] * 2 + [(0, 0)] * 18, TOO_FEW),
     ],

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from open_r1_video.scores import statistics
-from open_r1_video.scores.measures import FEWEST_VIDEOS, MEASURES, lead_measure, value_of
+from open_r1_video.scores.measures import FEWEST_VIDEOS, MEASURES, controlled_means, lead_measure, value_of
 from open_r1_video.scores.records import Record, by_row
 
 PREFIX = "since_start_"
@@ -49,7 +49,8 @@ def since_start(pairs: Sequence[tuple[Record, Record]]) -> dict[str, float]:
                 change = 0
             gains.append(((after,), change))
             has_media |= bool(after.shown)
-    figures: dict[str, float] = {}
+    present = controlled_means([now for _, now in pairs]).get(f"{measure}_gain", 0.0)
+    figures = {"gain_reached": present} if has_media and changes else {}
     for name, own in {measure: changes, f"{measure}_gain": gains if has_media else []}.items():
         if found := statistics.mean_change(own):
             low, high = found["interval"]
@@ -77,7 +78,9 @@ def verdict_of(metrics: Mapping[str, Any], prefix: str = "eval_") -> Verdict | N
         return Verdict(TOO_FEW, "There were too few rows to tell.", few)
     if score.high < 0 or gain.high < 0:
         return Verdict(WORSE, "It got worse.", evidence)
-    if gain.low > 0 and score.mean > 0:
+    # A gain that began below 0 also rises when the model goes blind.
+    is_blind = metrics.get(f"{prefix}{PREFIX}gain_reached", 1) <= 0
+    if gain.low > 0 and score.mean > 0 and not is_blind:
         return Verdict(LEARNT, "It learnt.", evidence)
     if gain.high < _NOTABLE:
         headline = "It learnt no more than the phrasing." if has_control else "It shows no sign of learning."
