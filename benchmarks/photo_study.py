@@ -53,7 +53,6 @@ class Task(NamedTuple):
     write: Callable[[Path, photos.Pictures, str], dict[str, Path]]
     question: str
     settings: dict[str, Any]
-    time: float = 1  # times --seconds
 
 
 TASKS = {
@@ -71,7 +70,6 @@ TASKS = {
         photos.write_clips,
         "List the objects in the video, in order.",
         {"max_completion_length": 16, "completion_prefix": "The objects in the video are a"},
-        time=1.5,
     ),
 }
 _LONGER_TOKENS = 24
@@ -97,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         hook = [f"{photos.__name__}:encode_frames_once"] if task.write is photos.write_clips else []
         study = Study(METHODS, {**SETTINGS, **task.settings, **shared, **given}, files, probes, hook, rates=rates)
         for seeds in range(1, plan.seeds + 1):  # so that a study that is cut short has every method
-            runner = Runner(study, replace(plan, seeds=seeds, seconds=args.seconds * task.time), work, args.jobs)
+            runner = Runner(study, replace(plan, seeds=seeds), work, args.jobs)
             results[task.title] = equal_time.with_margins(runner.results(args.methods), BASELINE, work)
             outputs.write_json(args.work / "results.json", results, overwrite=True)
             outputs.write_text(args.work / "results.md", equal_time.markdown(results), overwrite=True)

@@ -1,5 +1,6 @@
 """Three tasks on a folder of photographs, in which no training row has an answer."""
 
+import itertools
 import random
 import re
 from collections.abc import Mapping, Sequence
@@ -20,8 +21,7 @@ Row = dict[str, Any]
 Pictures = Mapping[str, Sequence[tuple[str, str]]]  # for each split, every picture's path and label
 
 SPLITS = ("train", "validation", "test")
-_CLIPS = {"train": 336, "validation": 32, "test": 64}
-_CLIP_LENGTHS, _LONGER_LENGTHS, _LONGER_CLIPS = (3, 4, 5), (6, 7), 32
+_LENGTHS, _LONGER_LENGTHS = (3, 4, 5), (6, 7)
 
 
 def read_pictures(folder: Path) -> Pictures:
@@ -46,8 +46,9 @@ def write_pictures(folder: Path, pictures: Pictures, question: str) -> dict[str,
 
 def write_clips(folder: Path, pictures: Pictures, question: str) -> dict[str, Path]:
     """Clips in which pictures of different things pass in turn. `longer` has more than any clip that is trained on."""
-    clips = {split: _clips(pictures[split], count, _CLIP_LENGTHS, split) for split, count in _CLIPS.items()}
-    clips["longer"] = _clips(pictures["test"], _LONGER_CLIPS, _LONGER_LENGTHS, "longer")
+    clips = {split: _deal(pictures[split], _LENGTHS, split) for split in SPLITS}
+    clips["train"] += [clip for again in "123" for clip in _deal(pictures["train"], _LENGTHS, again)]
+    clips["longer"] = _deal(pictures["test"], _LONGER_LENGTHS, "longer")
     return _write(folder, pictures, question, clips)
 
 
@@ -78,12 +79,17 @@ def encode_frames_once() -> None:
     SmolVLM.encode = encode
 
 
-def _clips(pictures: Sequence[tuple[str, str]], count: int, lengths: Sequence[int], seed: str) -> list[list[Any]]:
-    rng, by_label = random.Random(seed), {}
-    for picture in pictures:
-        by_label.setdefault(picture[1], []).append(picture)
-    chosen = (rng.sample(sorted(by_label), min(lengths[at % len(lengths)], len(by_label))) for at in range(count))
-    return [[rng.choice(by_label[label]) for label in labels] for labels in chosen]
+def _deal(pictures: Sequence[tuple[str, str]], lengths: Sequence[int], seed: str) -> list[list[Any]]:
+    """No picture is in two clips: those would count as one video, and could not be swapped."""
+    rng, clips, left = random.Random(seed), [], {}
+    for picture in rng.sample(pictures, len(pictures)):
+        left.setdefault(picture[1], []).append(picture)
+    for length in itertools.cycle(lengths):
+        labels = [label for label in sorted(left) if left[label]]
+        if len(labels) < length:
+            break
+        clips.append([left[label].pop() for label in rng.sample(labels, length)])
+    return clips
 
 
 def _write(folder: Path, pictures: Pictures, question: str, shown: Mapping[str, Sequence[Any]]) -> dict[str, Path]:

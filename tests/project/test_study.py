@@ -197,6 +197,8 @@ def test_clips_keep_to_their_splits_pictures_and_no_training_row_has_a_label(pho
         for row in read_lines(file):
             assert row.get("things") == (None if split == "train" else [labels[path] for path in row["video"]])
             assert set(row["video"]) <= labels.keys()
+    shown = [path for row in read_lines(files["test"]) for path in row["video"]]
+    assert len(shown) == len(set(shown)) > 0
     assert {name for row in read_lines(files["train"]) for name in row} == {"id", "video", "question"}
 
 
