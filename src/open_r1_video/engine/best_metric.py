@@ -32,7 +32,11 @@ def check_best_metric(args: RunConfig, data: SampleSet) -> None:
     for sample, measure in zip(data.samples, measures, strict=True):
         own = {measure: 0.0} | ({f"{measure}_gain": 0} if has_media else {})
         if sample.answer:
-            own |= grade_reply("", sample.problem).metrics if measure != ACCURACY or not _is_sentence(sample) else {}
+            own |= (
+                grade_reply("", sample.problem).metrics
+                if measure != ACCURACY or not rests_on_rouge_l(sample.problem)
+                else {}
+            )
             own |= {"judge_rating": 0} if args.judge_api_base else {}
         else:
             names |= {"imitation_loss": 0} | ({"likelihood_gain": 0} if has_media else {})
@@ -53,11 +57,7 @@ def best_metric_value(args: RunConfig, measured: Mapping[str, float]) -> float:
 def _measure_of(sample: Sample, args: RunConfig) -> str:
     if not sample.answer:
         return AGREEMENT
-    return ROUGE_L if _is_sentence(sample) and not args.judge_api_base else ACCURACY
-
-
-def _is_sentence(sample: Sample) -> bool:
-    return rests_on_rouge_l(sample.problem)
+    return ROUGE_L if rests_on_rouge_l(sample.problem) and not args.judge_api_base else ACCURACY
 
 
 def _require_known(name: str, known: Collection[str]) -> None:

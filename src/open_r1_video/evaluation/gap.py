@@ -13,16 +13,10 @@ _COLUMNS: dict[str, tuple[str, Callable[[Json], str]]] = {  # the key that a cel
     "Rows": ("asked_rows", lambda found: str(found["asked_rows"])),
     "Accuracy": ("accuracy", lambda found: f"{found['accuracy']:.1%}"),
     "ROUGE-L": ("rouge_l", lambda found: f"{found['rouge_l']:.1%}"),
-    "Gap (95% interval)": (
-        "gap",
-        lambda found: "{:+.1%} ({:+.1%} to {:+.1%})".format(found["gap"]["difference"], *found["gap"]["interval"]),
-    ),
+    "Gap (95% interval)": ("gap", lambda found: statistics.difference_cell(found["gap"])),
     "Agrees with student": ("agreement", lambda found: f"{found['agreement']:.1%}"),
     "With teacher": ("teacher_agreement", lambda found: f"{found['teacher_agreement']:.1%}"),
-    "Gain over a swapped video": (
-        "gain",
-        lambda found: "{:+.1%} ({:+.1%} to {:+.1%})".format(found["gain"]["difference"], *found["gain"]["interval"]),
-    ),
+    "Gain over a swapped video": ("gain", lambda found: statistics.difference_cell(found["gain"])),
     "Frames": ("frames", lambda found: f"{found['frames']:.1f}"),
     "Prompt tokens": ("prompt_tokens", lambda found: f"{found['prompt_tokens']:.0f}"),
     "Cost": ("token_ratio", lambda found: f"{found['token_ratio']:.2f}x"),
@@ -33,10 +27,10 @@ def teacher_gap(graded: Mapping[str, Records], problems: Mapping[str, Problem]) 
     """Each condition against the student on the same rows. Only rows with answers have an accuracy and a gap."""
     students, student_rows = {_key(each): each for each in graded[STUDENT]}, by_row(graded[STUDENT])
     measure, gaps = measures.lead_measure(student_rows) or measures.ACCURACY, {}
+    scored = measures.measured_by(student_rows, measures.ACCURACY) or student_rows
     for name, records in graded.items():
         if rows := by_row(records):
             own, means, is_student = {row.key: row for row in rows}, measures.controlled_means(rows), name == STUDENT
-            scored = measures.measured_by(student_rows, measures.ACCURACY) or student_rows
             pairs = [(row, own[row.key]) for row in scored if row.key in own]
             # As in training, the reply that was shown more stands in for the answer.
             agreeing = measures.with_agreement(graded[STUDENT], measures.teacher_answers(records, problems), problems)

@@ -12,6 +12,7 @@ from open_r1_video.evaluation.config import EvaluateConfig
 from open_r1_video.runs import held_out_files
 from open_r1_video.scores import measures
 from open_r1_video.scores.records import Json, Records
+from open_r1_video.scores.statistics import difference_cell
 from open_r1_video.scores.verdict import since_start, verdict_of
 
 
@@ -51,7 +52,7 @@ def _cells(records: Records, measure: str) -> list[str]:
     tokens = [record.prompt_tokens for record in records if record.prompt_tokens]
     return [
         *(f"{means[name]:.1%}" if name in means else "" for name in (measure, f"swapped_{measure}")),
-        "{:+.1%} ({:+.1%} to {:+.1%})".format(gain["difference"], *gain["interval"]) if gain else "",
+        difference_cell(gain) if gain else "",
         f"{fmean(seconds):.3g}" if seconds else "",
         f"{fmean(tokens):.0f}" if tokens else "",
     ]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from open_r1_video.data.clips import grouped
 from open_r1_video.data.samples import Sample
 from open_r1_video.generation.answering import Graded
 from open_r1_video.models.example_builder import Example
@@ -54,10 +55,7 @@ class Rollout:
 
 def by_row(rollouts: Sequence[Rollout]) -> list[list[Rollout]]:
     """The groups of rollouts that answer the same row."""
-    groups: dict[int, list[Rollout]] = {}
-    for rollout in rollouts:
-        groups.setdefault(rollout.key[0], []).append(rollout)
-    return list(groups.values())
+    return grouped(rollouts, lambda rollout: rollout.key[0])
 
 
 def count_tokens(rollouts: Sequence[Rollout]) -> int:

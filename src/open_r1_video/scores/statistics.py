@@ -129,6 +129,11 @@ def describe_difference(found: Difference) -> str:
     return f"{found['difference']:+.1%} (95% interval {low:+.1%} to {high:+.1%}) on {_rows(found)}"
 
 
+def difference_cell(found: Difference) -> str:
+    """For a table, whose heading names the interval."""
+    return "{:+.1%} ({:+.1%} to {:+.1%})".format(found["difference"], *found["interval"])
+
+
 def _rows(found: Accuracy | Difference) -> str:
     rows, videos = found["rows"], found.get("videos", found["rows"])  # earlier releases saved no count of videos
     return f"{rows} rows" if videos == rows else f"{rows} rows of {videos} video{'s' if videos > 1 else ''}"
