@@ -48,7 +48,7 @@ def check_best_metric(args: RunConfig, data: SampleSet) -> None:
 def best_metric_value(args: RunConfig, measured: Mapping[str, float]) -> float:
     """NaN, which is never the best, where the score has holes, or is a gain and there is no other video."""
     name = args.best_metric_name
-    if name not in measured and ("judge_failures" in measured or name.endswith("_gain")):
+    if name not in measured and (measured.get("judge_failures") or name.endswith("_gain")):
         return math.nan
     _require_known(name, measured)
     return measured[name]
